@@ -3,6 +3,15 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
+use crate::backend::Source;
+
+/// What each of Intel's fixed counters counts.
+pub(crate) const FIXED_COUNTER_SOURCES: [Source; 3] = [
+    Source::Portable(PortableEvent::Instructions),
+    Source::Portable(PortableEvent::Cycles),
+    Source::ReferenceCycles,
+];
+
 /// An event that every supported processor can count, named as perf names it.
 #[derive(
     Clone,

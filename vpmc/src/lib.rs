@@ -1,6 +1,7 @@
 //! Virtual x86 performance counters for any VMM.
 #![warn(missing_docs)]
 
+mod backend;
 mod event;
 mod identity;
 mod plan;

@@ -1,0 +1,77 @@
+//! A request, in the words of `perf_event_attr`.
+
+use std::path::Path;
+use std::{fs, io};
+
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+
+use crate::backend::{FAR_PERIOD, Request, Scope, Source};
+use crate::{CoreType, PortableEvent};
+
+/// The host's core PMU. A hybrid processor has one for each core type, known by number.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::backend) struct HostPmu(Option<u32>);
+
+impl HostPmu {
+    pub fn find(core_type: Option<CoreType>) -> io::Result<Self> {
+        Self::find_in(Path::new("/sys/bus/event_source/devices"), core_type)
+    }
+
+    fn find_in(devices: &Path, core_type: Option<CoreType>) -> io::Result<Self> {
+        let name = match core_type {
+            None => return Ok(Self(None)),
+            Some(CoreType::Performance) => "cpu_core",
+            Some(CoreType::Efficiency) => "cpu_atom",
+        };
+        let number = fs::read_to_string(devices.join(name).join("type"))?;
+        Ok(Self(Some(number.trim().parse().map_err(io::Error::other)?)))
+    }
+
+    pub(super) fn attributes(self, request: Request) -> io::Result<perf_event_attr> {
+        let mut attributes = perf_event_attr {
+            size: sys::PERF_ATTR_SIZE_VER1,
+            read_format: u64::from(
+                sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING,
+            ),
+            ..Default::default()
+        };
+        let generic = |event: u32| {
+            let pmu = u64::from(self.0.unwrap_or(0)) << sys::PERF_PMU_TYPE_SHIFT;
+            (sys::PERF_TYPE_HARDWARE, pmu | u64::from(event))
+        };
+        (attributes.type_, attributes.config) = match request.source {
+            Source::Portable(event) => generic(generic_number(event)),
+            Source::ReferenceCycles => generic(sys::PERF_COUNT_HW_REF_CPU_CYCLES),
+            Source::Raw { code, selector } => {
+                attributes.config1 = selector;
+                (self.0.unwrap_or(sys::PERF_TYPE_RAW), code)
+            }
+            Source::CpuTime => return Err(io::ErrorKind::Unsupported.into()),
+        };
+        attributes.sample_period = FAR_PERIOD;
+        attributes.set_pinned(request.is_pinned().into());
+
+        // The ring bits apply to whichever side is running.
+        let scope = request.scope;
+        attributes.set_exclude_host((!scope.includes_host()).into());
+        attributes.set_exclude_guest((scope == Scope::Vmm).into());
+        attributes.set_exclude_user(matches!(scope, Scope::GuestKernel | Scope::Kernels).into());
+        attributes.set_exclude_kernel(matches!(scope, Scope::GuestUser | Scope::Vmm).into());
+        Ok(attributes)
+    }
+}
+
+fn generic_number(event: PortableEvent) -> u32 {
+    match event {
+        PortableEvent::Cycles => sys::PERF_COUNT_HW_CPU_CYCLES,
+        PortableEvent::Instructions => sys::PERF_COUNT_HW_INSTRUCTIONS,
+        PortableEvent::Branches => sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
+        PortableEvent::BranchMisses => sys::PERF_COUNT_HW_BRANCH_MISSES,
+        PortableEvent::CacheReferences => sys::PERF_COUNT_HW_CACHE_REFERENCES,
+        PortableEvent::CacheMisses => sys::PERF_COUNT_HW_CACHE_MISSES,
+    }
+}
+
+#[cfg(test)]
+#[path = "attributes_test.rs"]
+mod tests;

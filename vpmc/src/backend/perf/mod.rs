@@ -1,0 +1,147 @@
+//! Hardware counters through `perf_event_open`.
+#![allow(unsafe_code, reason = "perf_event_open has no safe wrapper in std")]
+
+mod attributes;
+mod mapping;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use perf_event_open_sys::bindings::PERF_FLAG_FD_CLOEXEC;
+use perf_event_open_sys::{ioctls, perf_event_open};
+
+pub(super) use attributes::HostPmu;
+use mapping::{Mapping, Totals};
+
+use super::timer::thread_id;
+use super::{HostEvent, Reading, Request};
+
+/// Minimum periods: 2 on most processors, 32 on Nehalem and Haswell, and 128 for one event on
+/// Haswell and Broadwell. The kernel rejects less, and does not say which applies.
+const PERIOD_FLOORS: [u64; 3] = [2, 32, 128];
+
+/// Less time off a counter than this is the kernel rearranging events. A turn lasts 1 ms or more.
+const RESCHEDULING_NANOS: u64 = 200_000;
+
+// From the kernel's `asm-generic/fcntl.h`; the libc crate lacks them.
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;
+
+pub(super) struct PerfEvent {
+    file: File,
+    mapping: Mapping,
+    pinned: bool,
+    count: u64,
+    /// Time spent enabled without a hardware counter, as of the last reading.
+    time_missed: u64,
+}
+
+impl PerfEvent {
+    /// Opens an event on the calling thread, which gets `signal` at each overflow.
+    pub fn open(pmu: HostPmu, request: Request, signal: Option<i32>) -> io::Result<Self> {
+        let mut attributes = pmu.attributes(request)?;
+        // SAFETY: `attributes` is initialised and carries its own size.
+        let fd = check(unsafe {
+            perf_event_open(&raw mut attributes, 0, -1, -1, PERF_FLAG_FD_CLOEXEC.into())
+        })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        if let Some(signal) = signal {
+            let owner = [F_OWNER_TID, thread_id()];
+            // SAFETY: the descriptor is open, and `owner` has the layout of `f_owner_ex`.
+            unsafe {
+                check(libc::fcntl(fd, F_SETOWN_EX, &raw const owner))?;
+                check(libc::fcntl(fd, F_SETSIG, signal))?;
+                check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
+            }
+        }
+        Ok(Self {
+            mapping: Mapping::new(&file)?,
+            file,
+            pinned: request.is_pinned(),
+            count: 0,
+            time_missed: 0,
+        })
+    }
+
+    /// A pinned event that the host could not schedule reads as the end of the file.
+    fn read_through_kernel(&mut self) -> Option<Totals> {
+        let mut words = [[0; 8]; 3];
+        self.file.read_exact(words.as_flattened_mut()).ok()?;
+        let [count, enabled, running] = words.map(u64::from_ne_bytes);
+        Some(Totals {
+            count,
+            time_missed: enabled.saturating_sub(running),
+        })
+    }
+
+    /// The host may take turns with an unpinned event's counter, which shows only in the times.
+    fn kept_its_counter(&mut self, totals: &Totals) -> bool {
+        let before = std::mem::replace(&mut self.time_missed, totals.time_missed);
+        self.pinned || totals.time_missed < before + RESCHEDULING_NANOS
+    }
+}
+
+impl HostEvent for PerfEvent {
+    fn read(&mut self) -> Reading {
+        let (count, scheduled) = match self.mapping.read() {
+            Some(totals) => (totals.count, self.kept_its_counter(&totals)),
+            None => match self.read_through_kernel() {
+                Some(totals) => {
+                    // An unpinned event reads normally while it waits, but has no index.
+                    let waiting = !self.pinned && self.mapping.allows_rdpmc();
+                    (totals.count, self.kept_its_counter(&totals) && !waiting)
+                }
+                None => (self.mapping.count_when_stopped(), false),
+            },
+        };
+        self.count = self.count.max(count);
+        Reading {
+            count: self.count,
+            scheduled,
+        }
+    }
+
+    fn set_enabled(&mut self, enabled: bool) -> io::Result<()> {
+        let fd = self.file.as_raw_fd();
+        if enabled {
+            // SAFETY: the descriptor is an open perf event.
+            check(unsafe { ioctls::ENABLE(fd, 0) })?;
+            // Only time missed from here on says anything about this attempt.
+            self.read();
+        } else {
+            // SAFETY: as above.
+            check(unsafe { ioctls::DISABLE(fd, 0) })?;
+        }
+        Ok(())
+    }
+
+    fn set_period(&mut self, wanted: u64) -> io::Result<u64> {
+        let mut result = Ok(wanted);
+        for floor in PERIOD_FLOORS {
+            let period = wanted.max(floor);
+            let address = (&raw const period).expose_provenance() as u64;
+            // SAFETY: the argument is the address of a live `u64`, as this request expects.
+            result =
+                check(unsafe { ioctls::PERIOD(self.file.as_raw_fd(), address) }).map(|_| period);
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+
+    fn acknowledge_wakeup(&mut self) -> bool {
+        self.mapping.drain_and_find_throttle()
+    }
+}
+
+fn check(result: i32) -> io::Result<i32> {
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
+}
