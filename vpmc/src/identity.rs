@@ -1,5 +1,7 @@
 //! Which processor a CPU says it is.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 /// The maker of a processor, which decides the layout of its counter registers.
@@ -24,4 +26,70 @@ pub struct Identity {
     pub model: u8,
     /// The revision of that model.
     pub stepping: u8,
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Intel => "Intel",
+            Self::Amd => "AMD",
+        })
+    }
+}
+
+impl Identity {
+    /// The highest family that CPUID can express.
+    pub(crate) const MAX_FAMILY: u16 = 0xF + 0xFF;
+
+    /// What the portable models show. No Intel processor has this model number, so guests fall
+    /// back to the architectural events. The AMD one is a first-generation Zen.
+    pub(crate) fn generic(vendor: Vendor) -> Self {
+        let (family, model, stepping) = match vendor {
+            Vendor::Intel => (6, 0xFA, 0),
+            Vendor::Amd => (0x17, 1, 2),
+        };
+        Self {
+            vendor,
+            family,
+            model,
+            stepping,
+        }
+    }
+
+    /// Decodes EAX of CPUID leaf 1.
+    pub(crate) fn from_signature(vendor: Vendor, signature: u32) -> Self {
+        let nibble = |shift: u32| (signature >> shift & 0xF) as u8;
+        let base_family = u16::from(nibble(8));
+        let extended_family = if base_family == 0xF {
+            (signature >> 20 & 0xFF) as u16
+        } else {
+            0
+        };
+        let extended_model = if base_family >= 6 { nibble(16) } else { 0 };
+        Self {
+            vendor,
+            family: base_family + extended_family,
+            model: extended_model << 4 | nibble(4),
+            stepping: nibble(0),
+        }
+    }
+
+    pub(crate) fn is_valid(self) -> bool {
+        self.family <= Self::MAX_FAMILY && self.stepping <= 0xF
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self {
+            vendor,
+            family,
+            model,
+            stepping,
+        } = self;
+        write!(
+            f,
+            "{vendor} family {family:#x} model {model:#x} stepping {stepping}"
+        )
+    }
 }

@@ -1,8 +1,15 @@
-//! The counters that one VM gets, as plain data.
+//! The processor and the counters that one VM gets, as plain data.
 
 use serde::{Deserialize, Serialize};
+use thiserror::Error;
 
-use crate::{BackendKind, EventSelection, FreezeMode};
+use crate::{BackendKind, EventSelection, Features, FreezeMode, Identity, Vendor};
+
+/// Bits in every counter that a guest gets. Host perf counts in 64 bits, whatever the hardware has.
+pub(crate) const WIDTH: u8 = 48;
+/// The first version with global registers. Later ones add nothing that guests use.
+pub(crate) const INTEL_VERSION: u8 = 2;
+pub(crate) const MAX_GENERAL: u8 = 8;
 
 /// Which of AMD's register sets the guest is told of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -92,4 +99,162 @@ pub struct CounterPlan {
     pub backend: BackendKind,
     /// On a hybrid host, the cores that the vCPUs must be pinned to.
     pub core_type: Option<CoreType>,
+}
+
+/// All that a guest is told about its processor. It stays the same for the life of the VM.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Which processor the guest believes it has.
+    pub identity: Identity,
+    /// The CPU features that the guest may use.
+    pub features: Features,
+    /// `None` when counters are off.
+    pub counters: Option<CounterPlan>,
+}
+
+/// Stored data that this crate cannot have produced.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("{0}")]
+pub struct Invalid(&'static str);
+
+impl Invalid {
+    /// Fails with the first requirement that does not hold.
+    pub(crate) fn unless(requirements: &[(bool, &'static str)]) -> Result<(), Self> {
+        let broken = requirements.iter().find(|(holds, _)| !holds);
+        broken.map_or(Ok(()), |(_, problem)| Err(Self(problem)))
+    }
+}
+
+impl Plan {
+    /// Checks a plan that came from a file or a peer. Do this before any other use of it.
+    pub fn validate(&self) -> Result<(), Invalid> {
+        Invalid::unless(&[(
+            self.identity.is_valid(),
+            "the family or stepping is out of range",
+        )])?;
+        self.counters
+            .as_ref()
+            .map_or(Ok(()), |counters| counters.validate(self.identity.vendor))
+    }
+}
+
+impl Registers {
+    pub(crate) fn of(vendor: Vendor, general: usize, offcore_response: bool) -> Self {
+        match (vendor, general) {
+            (Vendor::Intel, _) => Self::Intel {
+                version: INTEL_VERSION,
+                full_width_writes: true,
+                offcore_response,
+            },
+            // A sample costs fewer exits without the global registers.
+            (Vendor::Amd, 4) => Self::Amd(AmdInterface::Legacy),
+            (Vendor::Amd, 6) => Self::Amd(AmdInterface::Core),
+            (Vendor::Amd, _) => Self::Amd(AmdInterface::PerfMonV2),
+        }
+    }
+
+    pub(crate) fn vendor(self) -> Vendor {
+        match self {
+            Self::Intel { .. } => Vendor::Intel,
+            Self::Amd(_) => Vendor::Amd,
+        }
+    }
+
+    pub(crate) fn has_offcore_response(self) -> bool {
+        matches!(
+            self,
+            Self::Intel {
+                offcore_response: true,
+                ..
+            }
+        )
+    }
+}
+
+/// The fewest general counters with which Linux accepts a vendor's registers.
+pub(crate) fn min_general(vendor: Vendor) -> u8 {
+    match vendor {
+        Vendor::Intel => 2,
+        Vendor::Amd => 1,
+    }
+}
+
+impl CounterPlan {
+    fn validate(&self, vendor: Vendor) -> Result<(), Invalid> {
+        const MAX_EVENTS: usize = 4096;
+        let general = self.general.len();
+        let general_range = usize::from(min_general(vendor))..=usize::from(MAX_GENERAL);
+        let fixed = if vendor == Vendor::Intel { 3 } else { 0 };
+        let offcore = self.registers.has_offcore_response();
+        let registers_fit = self.registers == Registers::of(vendor, general, offcore)
+            || (vendor, self.registers) == (Vendor::Amd, Registers::Amd(AmdInterface::PerfMonV2));
+        let all = |backing| {
+            self.general
+                .iter()
+                .chain(&self.fixed)
+                .all(|each| *each == backing)
+        };
+        let backend_fits = match self.backend {
+            BackendKind::Auto => false,
+            BackendKind::Perf => {
+                !self.general.contains(&Backing::Clock)
+                    && self
+                        .general
+                        .is_sorted_by_key(|backing| *backing == Backing::Held)
+                    && self.fixed.first() != Some(&Backing::Clock)
+                    && !self
+                        .fixed
+                        .iter()
+                        .skip(1)
+                        .any(|backing| *backing == Backing::Held)
+            }
+            BackendKind::Clock => {
+                all(Backing::Clock)
+                    && self.codes == EventCodes::Portable
+                    && self.freeze_mode != FreezeMode::Guest
+            }
+            BackendKind::Kvm => {
+                all(Backing::Hardware)
+                    && self.codes != EventCodes::Portable
+                    && self.events == EventSelection::All
+                    && self.freeze_mode == FreezeMode::Guest
+            }
+        };
+        let codes_fit = match &self.codes {
+            EventCodes::Native(list) => {
+                (1..=64).contains(&list.len())
+                    && list.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+            }
+            EventCodes::Portable => !offcore,
+        };
+        let events_fit = match &self.events {
+            EventSelection::All => true,
+            EventSelection::Only(names) => (1..=MAX_EVENTS).contains(&names.len()),
+        };
+        Invalid::unless(&[
+            (
+                general_range.contains(&general),
+                "the number of general counters is out of range",
+            ),
+            (
+                self.fixed.len() == fixed,
+                "the number of fixed counters does not suit the vendor",
+            ),
+            (self.width == WIDTH, "the counters are not 48 bits wide"),
+            (
+                registers_fit,
+                "the registers do not suit the vendor and the number of counters",
+            ),
+            (
+                backend_fits,
+                "the backend cannot serve these counters, events and freeze mode",
+            ),
+            (
+                codes_fit,
+                "the event list is malformed or does not suit the registers",
+            ),
+            (events_fit, "the selection of events is empty or too long"),
+        ])
+    }
 }

@@ -1,0 +1,84 @@
+//! The command line, with one module for each verb.
+
+mod config;
+mod settings;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+/// Verbs that pass on a guest command's status, and so need a failure status that is out of its way.
+const GUEST_STATUS_VERBS: [&str; 1] = ["run"];
+const GUEST_VERB_FAILURE: u8 = 125;
+const FAILURE: u8 = 2;
+
+const EXAMPLES: &str = "\
+Examples:
+  pmcvm run --kernel bzImage --initrd initrd.img   Boot a guest with counters
+  pmcvm config vm.vmx                              Show the settings in effect
+  pmcvm host                                       Show what this host can offer
+  pmcvm check local other-host.json                Ask whether a VM can move there";
+
+#[derive(Parser)]
+#[command(version, about, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    Config(config::Args),
+}
+
+impl Verb {
+    fn execute(self) -> Result<ExitCode> {
+        match self {
+            Self::Config(args) => config::execute(&args),
+        }
+    }
+}
+
+/// Runs the verb on the command line and reports its failure, if any.
+pub fn main() -> ExitCode {
+    let failure = match std::env::args_os().nth(1) {
+        Some(verb) if GUEST_STATUS_VERBS.iter().any(|name| verb == *name) => GUEST_VERB_FAILURE,
+        _ => FAILURE,
+    };
+    match Cli::try_parse() {
+        Ok(cli) => cli.verb.execute().unwrap_or_else(|error| {
+            log::error!("{error:#}");
+            ExitCode::from(failure)
+        }),
+        Err(usage) => {
+            let _ = usage.print();
+            ExitCode::from(if usage.use_stderr() { failure } else { 0 })
+        }
+    }
+}
+
+/// Writes a report to standard output. A reader that leaves early, like `head`, is no failure.
+fn print(report: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", report.trim_end()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write the report"),
+    }
+}
+
+fn print_json(report: &impl Serialize) -> Result<()> {
+    print(&serde_json::to_string_pretty(report)?)
+}
+
+/// Aligns rows of cells, without borders.
+fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}

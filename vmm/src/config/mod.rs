@@ -1,0 +1,181 @@
+//! Flags and a `.vmx` file, merged into one validated description of a VM.
+
+mod devices;
+pub mod key;
+mod sources;
+mod values;
+mod vmx;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::{Value, json};
+use vpmc::Settings;
+
+pub use devices::Disk;
+pub use sources::Sources;
+pub use values::{cpu_list, spell_cpu_list};
+
+const DEFAULT_MEMORY_MIB: u64 = 512;
+const MAX_MEMORY_MIB: u64 = 16 << 20;
+/// Higher APIC IDs would need interrupt remapping.
+const MAX_VCPUS: u8 = 254;
+/// The first of VMware's virtual hardware versions to have counters.
+const COUNTERS_HARDWARE_VERSION: u8 = 9;
+
+/// What the user asked for. Nothing here depends on the host, and no path has been opened.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: Option<String>,
+    pub memory_mib: u64,
+    pub vcpus: u8,
+    /// The host CPUs that vCPUs may run on, sorted. Empty means all.
+    pub affinity: Vec<usize>,
+    /// A path, or a bare release name such as `6.1.0-18-amd64`.
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    /// Additions to the kernel's command line.
+    pub boot_args: String,
+    pub disks: Vec<Disk>,
+    /// `None` when counters are off.
+    pub counters: Option<Settings>,
+    pub strict: bool,
+    pub baseline: Option<PathBuf>,
+    /// The counter settings, also when they have no effect.
+    written: Settings,
+    /// Where `evcCompatibilityMode` was turned on.
+    evc: Option<String>,
+    hardware_version: Option<u8>,
+}
+
+impl Config {
+    /// Validates the settings and logs their warnings.
+    pub fn new(sources: &Sources) -> Result<Self> {
+        let flag = |key| sources.get(key, values::boolean);
+        let enabled = flag(key::ENABLE)?.unwrap_or(sources.file.is_none());
+        let written = counter_settings(sources)?;
+        if enabled {
+            written
+                .validate()
+                .map_err(|error| anyhow!("{}{error}", sources.locate(error.key())))?;
+        }
+        let memory = values::number(4..=MAX_MEMORY_MIB, " of MiB");
+        let config = Self {
+            name: sources
+                .get(key::NAME, values::text)?
+                .filter(|name| !name.is_empty()),
+            memory_mib: sources
+                .get(key::MEMORY, memory)?
+                .unwrap_or(DEFAULT_MEMORY_MIB),
+            vcpus: sources
+                .get(key::VCPUS, values::number(1..=MAX_VCPUS, ""))?
+                .unwrap_or(1),
+            affinity: sources.get(key::AFFINITY, cpu_list)?.unwrap_or_default(),
+            kernel: kernel(sources)?,
+            initrd: sources.path(key::INITRD)?,
+            boot_args: sources
+                .get(key::BOOT_ARGS, values::text)?
+                .unwrap_or_default(),
+            counters: enabled.then(|| written.clone()),
+            strict: flag(key::STRICT)?.unwrap_or(false),
+            baseline: sources.path(key::BASELINE)?,
+            written,
+            evc: (flag(key::EVC)? == Some(true)).then(|| sources.locate(key::EVC)),
+            hardware_version: sources
+                .get(key::HARDWARE_VERSION, values::number(1..=u8::MAX, ""))?,
+            disks: devices::disks(sources)?,
+        };
+        config.warn(sources);
+        Ok(config)
+    }
+
+    fn warn(&self, sources: &Sources) {
+        if self.counters.is_none() {
+            let place = sources.locate(key::FREEZE_MODE);
+            if !place.is_empty() {
+                log::warn!(
+                    "{place}vpmc.freezeMode has no effect, because counters are off; \
+                     set vpmc.enable = \"TRUE\""
+                );
+            }
+        } else if let Some(version @ ..COUNTERS_HARDWARE_VERSION) = self.hardware_version {
+            log::warn!(
+                "{}virtualHW.version is {version}, and VMware gives a VM counters only from version \
+                 {COUNTERS_HARDWARE_VERSION}; pmcvm provides them all the same",
+                sources.locate(key::HARDWARE_VERSION)
+            );
+        }
+    }
+
+    /// Fails if the VM asks for both counters and Enhanced vMotion Compatibility.
+    pub fn refuse_evc(&self) -> Result<()> {
+        if let (Some(place), Some(_)) = (&self.evc, &self.counters) {
+            bail!(
+                "{place}evcCompatibilityMode = \"TRUE\" cannot be combined with counters; set it to \
+                 FALSE, and give vpmc.baseline a file from `pmcvm baseline` to move among unlike hosts"
+            );
+        }
+        Ok(())
+    }
+
+    /// Every key with the value in effect.
+    pub fn effective(&self) -> Vec<(String, Value)> {
+        let path = |path: &Option<PathBuf>| json!(path.as_ref().map(|path| path.to_string_lossy()));
+        let settings = [
+            (key::NAME, json!(self.name)),
+            (key::MEMORY, json!(self.memory_mib)),
+            (key::VCPUS, json!(self.vcpus)),
+            (key::AFFINITY, json!(spell_cpu_list(&self.affinity))),
+            (key::HARDWARE_VERSION, json!(self.hardware_version)),
+            (key::EVC, json!(self.evc.is_some())),
+            (key::ENABLE, json!(self.counters.is_some())),
+            (key::FREEZE_MODE, json!(self.written.freeze_mode)),
+            (key::MODEL, json!(self.written.model)),
+            (key::BACKEND, json!(self.written.backend)),
+            (key::GENERAL_COUNTERS, json!(self.written.general_counters)),
+            (key::EVENTS, json!(self.written.events)),
+            (key::UNAVAILABLE, json!(self.written.unavailable)),
+            (key::STRICT, json!(self.strict)),
+            (key::BASELINE, path(&self.baseline)),
+            (key::KERNEL, path(&self.kernel)),
+            (key::INITRD, path(&self.initrd)),
+            (key::BOOT_ARGS, json!(self.boot_args)),
+        ];
+        let disks = self
+            .disks
+            .iter()
+            .map(|Disk { slot, path }| (format!("{slot}.fileName"), json!(path.to_string_lossy())));
+        settings
+            .into_iter()
+            .map(|(key, value)| (key.to_owned(), value))
+            .chain(disks)
+            .collect()
+    }
+}
+
+fn counter_settings(sources: &Sources) -> Result<Settings> {
+    let mut settings = Settings::default();
+    settings.freeze_mode = sources
+        .get(key::FREEZE_MODE, str::parse)?
+        .unwrap_or_default();
+    settings.model = sources.get(key::MODEL, str::parse)?.unwrap_or_default();
+    settings.backend = sources.get(key::BACKEND, str::parse)?.unwrap_or_default();
+    settings.general_counters = sources.get(key::GENERAL_COUNTERS, values::number(1..=32, ""))?;
+    settings.events = sources.get(key::EVENTS, str::parse)?.unwrap_or_default();
+    settings.unavailable = sources
+        .get(key::UNAVAILABLE, str::parse)?
+        .unwrap_or_default();
+    Ok(settings)
+}
+
+/// A release name stays bare, unless a file of that name lies beside the `.vmx` file.
+fn kernel(sources: &Sources) -> Result<Option<PathBuf>> {
+    let path = sources.path(key::KERNEL)?;
+    let release = sources
+        .get(key::KERNEL, values::text)?
+        .filter(|name| name.starts_with(|c: char| c.is_ascii_digit()) && !name.contains('/'));
+    Ok(match (path, release) {
+        (Some(path), Some(release)) if !path.exists() => Some(release.into()),
+        (path, _) => path,
+    })
+}

@@ -1,0 +1,119 @@
+//! Hosts: this machine, and others that a file describes.
+
+mod local;
+pub mod stored;
+mod survey;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use vpmc::{Aspect, BackendKind, CounterPlan, Model, Plan, Settings};
+
+use crate::config::{Config, spell_cpu_list};
+pub use local::Local;
+pub use survey::{Depth, Kvm, KvmAccess, Machine, Perf, Probe, Profile};
+
+/// Names a CPUID dump whose identity stands in for this host's, so that tests can show a guest
+/// processors that they do not have.
+const TEST_IDENTITY: &str = "PMCVM_TEST_IDENTITY";
+
+/// What the VM gets on this machine, or why it cannot start.
+pub fn plan_for(config: &Config) -> Result<Plan> {
+    plan_on(&Local, config)
+}
+
+fn plan_on(machine: &impl Machine, config: &Config) -> Result<Plan> {
+    config.refuse_evc()?;
+    let settings = config.counters.as_ref();
+    let backend = settings.map(|settings| settings.backend);
+    let depth = match backend {
+        None | Some(BackendKind::Clock) => Depth::Processor,
+        Some(BackendKind::Kvm) => Depth::KvmCounters,
+        Some(_) => Depth::Counters,
+    };
+    let profile = Profile::survey(machine, depth)?;
+    let host = profile.cpu.restricted_to(&config.affinity);
+    let plan = if let Some(path) = &config.baseline {
+        let baseline = stored::read_baseline(path)?;
+        host.plan_within(&baseline, settings)
+            .with_context(|| format!("vpmc.baseline {}", path.display()))?
+    } else if let Some(dump) = std::env::var_os(TEST_IDENTITY) {
+        let stand_in =
+            stored::read_host(Path::new(&dump), Some(Aspect::Counters)).context(TEST_IDENTITY)?;
+        let identity = stand_in.cpu().identity;
+        log::warn!("{TEST_IDENTITY} is set: the guest is planned as if this CPU were {identity}");
+        host.plan_as(identity, settings)?
+    } else {
+        host.plan(settings)?
+    };
+    if let (Some(settings), Some(counters)) = (settings, &plan.counters) {
+        if counters.backend == BackendKind::Perf && profile.perf.probe == Probe::Denied {
+            bail!("{}", profile.perf.denial());
+        }
+        warn_of_limits(&profile, settings, counters);
+    }
+    Ok(plan)
+}
+
+fn warn_of_limits(profile: &Profile, settings: &Settings, counters: &CounterPlan) {
+    if (settings.backend, counters.backend) == (BackendKind::Auto, BackendKind::Clock) {
+        let has_counters = profile.cpu.pmus.iter().any(|pmu| pmu.general > 0);
+        let culprit = if has_counters {
+            "a host of the baseline"
+        } else {
+            "this host"
+        };
+        log::warn!(
+            "{culprit} has no hardware counters, so the guest can count only cycles, derived from CPU \
+             time; if it is a VM, turn on its virtual counters, or set vpmc.backend=clock to accept this"
+        );
+    }
+    if settings.model == Model::Host && counters.backend == BackendKind::Perf {
+        let mut auto = settings.clone();
+        auto.model = Model::Auto;
+        if profile
+            .cpu
+            .plan(Some(&auto))
+            .is_ok_and(|plan| plan.identity != profile.cpu.identity)
+        {
+            log::warn!(
+                "vpmc.model=host shows the guest {}, of which Linux and perf may expect counters that \
+                 it does not get; if perf fails or counts zero, set vpmc.model=auto",
+                profile.cpu.identity
+            );
+        }
+    }
+}
+
+/// The host CPUs that the vCPUs must be pinned to. Empty if they may run anywhere.
+pub fn cpus_for(config: &Config, plan: &Plan) -> Result<Vec<usize>> {
+    cpus_on(&Local, config, plan)
+}
+
+fn cpus_on(machine: &impl Machine, config: &Config, plan: &Plan) -> Result<Vec<usize>> {
+    let core_type = plan
+        .counters
+        .as_ref()
+        .and_then(|counters| counters.core_type);
+    let affinity = &config.affinity;
+    let mut usable = machine.allowed_cpus()?;
+    ensure!(
+        affinity.iter().all(|cpu| usable.contains(cpu)),
+        "sched.cpu.affinity is {}, but this process may run only on CPUs {}; choose among those",
+        spell_cpu_list(affinity),
+        spell_cpu_list(&usable)
+    );
+    let Some(core_type) = core_type else {
+        return Ok(affinity.clone());
+    };
+    let of_type = survey::cpus_of(machine, core_type).unwrap_or_default();
+    usable.retain(|cpu| of_type.contains(cpu) && (affinity.is_empty() || affinity.contains(cpu)));
+    ensure!(
+        !usable.is_empty(),
+        "the guest's counters exist only on CPUs {}, and its vCPUs may use none of them; \
+         name some in sched.cpu.affinity, which is {}",
+        spell_cpu_list(&of_type),
+        spell_cpu_list(affinity)
+    );
+    Ok(usable)
+}

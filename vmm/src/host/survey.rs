@@ -1,0 +1,250 @@
+//! Finds out what a machine can offer.
+
+use std::io::{self, ErrorKind};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use vpmc::{CoreType, Cpuid, Features, Host, Pmu, Vendor};
+
+use crate::config::cpu_list;
+
+const EVENT_SOURCES: &str = "/sys/bus/event_source/devices";
+const CORE_TYPES: [CoreType; 2] = [CoreType::Performance, CoreType::Efficiency];
+
+/// All that a survey asks of a machine.
+pub trait Machine {
+    /// The CPUs on which this process may run.
+    fn allowed_cpus(&self) -> io::Result<Vec<usize>>;
+    fn cpuid(&self, cpu: usize) -> io::Result<Cpuid>;
+    /// Runs [`Pmu::probe`] on `cpu`.
+    fn probe(&self, cpu: usize, pmu: &mut Pmu, vendor: Vendor) -> io::Result<()>;
+    /// The trimmed text of a file under `/proc` or `/sys`.
+    fn read(&self, path: &str) -> Option<String>;
+    /// The leaves that KVM can show a guest, each with its leaf and subleaf.
+    fn kvm_cpuid(&self) -> io::Result<Vec<(u32, u32, [u32; 4])>>;
+}
+
+/// How much to find out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Leave the counters alone.
+    Processor,
+    Counters,
+    /// The counters as KVM's own PMU offers them.
+    KvmCounters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KvmAccess {
+    Usable,
+    Denied,
+    Missing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Kvm {
+    pub access: KvmAccess,
+    /// Whether it runs guests with VT-x or AMD-V, without which counters cannot tell them from the host.
+    pub hardware_assisted: bool,
+}
+
+/// How the free counters were found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    /// By occupying them.
+    Measured,
+    /// By estimate, for lack of permission.
+    Denied,
+    /// There was nothing to probe, or no need.
+    Skipped,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Perf {
+    pub probe: Probe,
+    /// `kernel.perf_event_paranoid`, which a kernel without perf lacks.
+    pub paranoid: Option<i32>,
+    pub nmi_watchdog: bool,
+}
+
+impl Perf {
+    /// Why perf events are refused, and the remedy.
+    pub fn denial(&self) -> String {
+        match self.paranoid {
+            Some(level @ 2..) => format!(
+                "kernel.perf_event_paranoid is {level}, which forbids counting a guest; \
+                 run `sudo sysctl kernel.perf_event_paranoid=1`"
+            ),
+            level => format!(
+                "perf_event_open is denied although kernel.perf_event_paranoid is {}; \
+                 allow it in this container's seccomp profile or in the security policy",
+                level.map_or("unreadable".to_owned(), |level| level.to_string())
+            ),
+        }
+    }
+}
+
+/// What `pmcvm host` reports.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Profile {
+    pub cpu: Host,
+    pub kvm: Kvm,
+    pub perf: Perf,
+}
+
+impl Profile {
+    pub fn survey(machine: &impl Machine, depth: Depth) -> Result<Self> {
+        let cpus = one_cpu_of_each_type(machine)?;
+        let leaves: io::Result<Vec<_>> = cpus.iter().map(|&cpu| machine.cpuid(cpu)).collect();
+        let mut host = Host::from_cpuid(&leaves.context("cannot read CPUID")?, None)?;
+        for pmu in &mut host.pmus {
+            match pmu
+                .core_type
+                .and_then(|core_type| cpus_of(machine, core_type))
+            {
+                Some(cpus) => pmu.cpus = cpus,
+                // A kernel that sees one kind of core drives it as an ordinary PMU.
+                None => (pmu.core_type, pmu.cpus) = (None, Vec::new()),
+            }
+        }
+        let mut profile = Self {
+            kvm: survey_kvm(machine, &mut host, depth)?,
+            cpu: host,
+            perf: Perf {
+                probe: Probe::Skipped,
+                paranoid: machine
+                    .read("/proc/sys/kernel/perf_event_paranoid")
+                    .and_then(|text| text.parse().ok()),
+                nmi_watchdog: machine
+                    .read("/proc/sys/kernel/nmi_watchdog")
+                    .is_some_and(|text| text != "0"),
+            },
+        };
+        profile.survey_counters(machine, &cpus, depth)?;
+        Ok(profile)
+    }
+
+    fn survey_counters(
+        &mut self,
+        machine: &impl Machine,
+        cpus: &[usize],
+        depth: Depth,
+    ) -> Result<()> {
+        for (pmu, &cpu) in self.cpu.pmus.iter_mut().zip(cpus) {
+            // This shows without any permission that there is nothing to be permitted.
+            if machine
+                .read(&format!(
+                    "{EVENT_SOURCES}/{}/type",
+                    event_source(pmu.core_type)
+                ))
+                .is_none()
+            {
+                pmu.set_counters(0, 0);
+            }
+            if pmu.general == 0 || depth == Depth::Processor {
+                continue;
+            }
+            self.perf.probe = match machine.probe(cpu, pmu, self.cpu.identity.vendor) {
+                Ok(()) => Probe::Measured,
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    if self.perf.nmi_watchdog {
+                        allow_for_watchdog(pmu);
+                    }
+                    Probe::Denied
+                }
+                Err(error) => return Err(error).context("cannot probe the host's counters"),
+            };
+        }
+        Ok(())
+    }
+}
+
+/// The watchdog counts cycles, on the fixed counter for them if there is one.
+fn allow_for_watchdog(pmu: &mut Pmu) {
+    if !std::mem::take(&mut pmu.free_fixed[1]) {
+        pmu.free_general = pmu.free_general.saturating_sub(1);
+    }
+}
+
+/// Also narrows `host` to what KVM passes on.
+fn survey_kvm(machine: &impl Machine, host: &mut Host, depth: Depth) -> Result<Kvm> {
+    let module = ["kvm_intel", "kvm_amd"].iter().any(|module| {
+        machine
+            .read(&format!("/sys/module/{module}/parameters/nested"))
+            .is_some()
+    });
+    let access = match machine.kvm_cpuid() {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => KvmAccess::Denied,
+        Err(_) => KvmAccess::Missing,
+        Ok(leaves) => {
+            let supported = |leaf, subleaf| {
+                let found = leaves
+                    .iter()
+                    .find(|entry| (entry.0, entry.1) == (leaf, subleaf));
+                found.map_or([0; 4], |entry| entry.2)
+            };
+            host.features = host.features.intersection(&Features::from_cpuid(supported));
+            if depth == Depth::KvmCounters {
+                narrow_to_kvm_pmu(machine, host, &Cpuid::capture(0, supported))?;
+            }
+            KvmAccess::Usable
+        }
+    };
+    Ok(Kvm {
+        access,
+        hardware_assisted: module,
+    })
+}
+
+fn narrow_to_kvm_pmu(machine: &impl Machine, host: &mut Host, supported: &Cpuid) -> Result<()> {
+    ensure!(
+        machine
+            .read("/sys/module/kvm/parameters/enable_pmu")
+            .is_none_or(|text| text != "N"),
+        "vpmc.backend=kvm needs KVM's own PMU, and kvm.enable_pmu is N; load kvm with enable_pmu=1 on \
+         a host that has counters and is not hybrid, or set vpmc.backend=auto"
+    );
+    let in_kvm = Host::from_cpuid(std::slice::from_ref(supported), None)?;
+    for (pmu, in_kvm) in host.pmus.iter_mut().zip(&in_kvm.pmus) {
+        pmu.version = pmu.version.min(in_kvm.version);
+        pmu.set_counters(pmu.general.min(in_kvm.general), pmu.fixed.min(in_kvm.fixed));
+    }
+    Ok(())
+}
+
+fn event_source(core_type: Option<CoreType>) -> &'static str {
+    match core_type {
+        None => "cpu",
+        Some(CoreType::Performance) => "cpu_core",
+        Some(_) => "cpu_atom",
+    }
+}
+
+/// The CPUs of one type. `None` unless the kernel drives this processor as a hybrid.
+pub fn cpus_of(machine: &impl Machine, core_type: CoreType) -> Option<Vec<usize>> {
+    cpu_list(&machine.read(&format!(
+        "{EVENT_SOURCES}/{}/cpus",
+        event_source(Some(core_type))
+    ))?)
+    .ok()
+}
+
+/// P-cores first, and only among the CPUs that this process may use.
+fn one_cpu_of_each_type(machine: &impl Machine) -> Result<Vec<usize>> {
+    let allowed = machine
+        .allowed_cpus()
+        .context("cannot read this process's CPU affinity")?;
+    let of_type = |core_type| {
+        cpus_of(machine, core_type)?
+            .into_iter()
+            .find(|cpu| allowed.contains(cpu))
+    };
+    let hybrid: Vec<_> = CORE_TYPES.into_iter().filter_map(of_type).collect();
+    Ok(if hybrid.is_empty() {
+        allowed.into_iter().take(1).collect()
+    } else {
+        hybrid
+    })
+}

@@ -1,0 +1,41 @@
+//! Our own messages, on standard error.
+
+use std::io::{IsTerminal, Write};
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+struct StandardError;
+
+impl Log for StandardError {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.level() <= log::max_level()
+    }
+
+    fn log(&self, record: &Record) {
+        let label = match record.level() {
+            Level::Warn => "warning: ",
+            Level::Debug | Level::Trace => "debug: ",
+            Level::Error | Level::Info => "",
+        };
+        let mut stderr = std::io::stderr().lock();
+        let mut line = format!("pmcvm: {label}{}\n", record.args());
+        // The serial console may have put the terminal in raw mode.
+        if stderr.is_terminal() {
+            line = line.replace('\n', "\r\n");
+        }
+        // A failure to write here has nowhere to be reported.
+        let _ = stderr.write_all(line.as_bytes());
+    }
+
+    fn flush(&self) {}
+}
+
+/// Installs the logger. `PMCVM_LOG` names the level, which is `info` by default.
+pub fn init() {
+    let level = std::env::var("PMCVM_LOG")
+        .ok()
+        .and_then(|name| name.parse().ok());
+    if log::set_logger(&StandardError).is_ok() {
+        log::set_max_level(level.unwrap_or(LevelFilter::Info));
+    }
+}

@@ -1,0 +1,19 @@
+//! What a host has, what a guest gets on it, and where that guest can move.
+
+mod baseline;
+mod cpuid;
+mod dump;
+mod feature_table;
+mod features;
+mod host;
+mod microarch;
+mod planner;
+mod rule_table;
+mod verdict;
+
+pub use baseline::NoBaseline;
+pub use cpuid::{Aspect, Cpuid, CpuidError};
+pub use features::Features;
+pub use host::{Host, Pmu};
+pub use planner::PlanError;
+pub use verdict::{Mismatch, Remedy, Rule, Verdict};
