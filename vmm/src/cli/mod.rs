@@ -1,6 +1,10 @@
 //! The command line, with one module for each verb.
 
+mod baseline;
+mod check;
 mod config;
+mod describe;
+mod host;
 mod settings;
 
 use std::io::{ErrorKind, Write};
@@ -14,6 +18,8 @@ use serde::Serialize;
 /// Verbs that pass on a guest command's status, and so need a failure status that is out of its way.
 const GUEST_STATUS_VERBS: [&str; 1] = ["run"];
 const GUEST_VERB_FAILURE: u8 = 125;
+/// The command worked, and its answer is no.
+const NEGATIVE: u8 = 1;
 const FAILURE: u8 = 2;
 
 const EXAMPLES: &str = "\
@@ -33,12 +39,18 @@ struct Cli {
 #[derive(Subcommand)]
 enum Verb {
     Config(config::Args),
+    Host(host::Args),
+    Check(check::Args),
+    Baseline(baseline::Args),
 }
 
 impl Verb {
     fn execute(self) -> Result<ExitCode> {
         match self {
             Self::Config(args) => config::execute(&args),
+            Self::Host(args) => host::execute(&args),
+            Self::Check(args) => check::execute(&args),
+            Self::Baseline(args) => baseline::execute(&args),
         }
     }
 }
@@ -81,4 +93,11 @@ fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Strin
         column.set_padding((0, 2));
     }
     table.trim_fmt()
+}
+
+fn labelled(rows: impl IntoIterator<Item = (&'static str, String)>) -> String {
+    columns(
+        rows.into_iter()
+            .map(|(label, text)| [label.to_owned(), text]),
+    )
 }

@@ -1,5 +1,6 @@
 //! Hosts: this machine, and others that a file describes.
 
+mod advice;
 mod local;
 pub mod stored;
 mod survey;
@@ -11,11 +12,25 @@ use vpmc::{Aspect, BackendKind, CounterPlan, Model, Plan, Settings};
 
 use crate::config::{Config, spell_cpu_list};
 pub use local::Local;
-pub use survey::{Depth, Kvm, KvmAccess, Machine, Perf, Probe, Profile};
+use stored::Description;
+use survey::Probe;
+pub use survey::{Depth, Machine, Profile};
 
 /// Names a CPUID dump whose identity stands in for this host's, so that tests can show a guest
 /// processors that they do not have.
 const TEST_IDENTITY: &str = "PMCVM_TEST_IDENTITY";
+
+/// The host that a command line names: `local`, a profile or a CPUID dump.
+pub fn describe(name: &Path, only: Option<Aspect>) -> Result<Description> {
+    if name.as_os_str() == "local" {
+        Ok(Description::Profile(Profile::survey(
+            &Local,
+            Depth::Counters,
+        )?))
+    } else {
+        stored::read_host(name, only)
+    }
+}
 
 /// What the VM gets on this machine, or why it cannot start.
 pub fn plan_for(config: &Config) -> Result<Plan> {

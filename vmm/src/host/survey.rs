@@ -69,23 +69,6 @@ pub struct Perf {
     pub nmi_watchdog: bool,
 }
 
-impl Perf {
-    /// Why perf events are refused, and the remedy.
-    pub fn denial(&self) -> String {
-        match self.paranoid {
-            Some(level @ 2..) => format!(
-                "kernel.perf_event_paranoid is {level}, which forbids counting a guest; \
-                 run `sudo sysctl kernel.perf_event_paranoid=1`"
-            ),
-            level => format!(
-                "perf_event_open is denied although kernel.perf_event_paranoid is {}; \
-                 allow it in this container's seccomp profile or in the security policy",
-                level.map_or("unreadable".to_owned(), |level| level.to_string())
-            ),
-        }
-    }
-}
-
 /// What `pmcvm host` reports.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Profile {

@@ -106,6 +106,12 @@ impl Features {
         Self(array::from_fn(|word| self.0[word] & other.0[word]))
     }
 
+    /// The features in either set.
+    #[must_use]
+    pub fn union(&self, other: &Self) -> Self {
+        Self(array::from_fn(|word| self.0[word] | other.0[word]))
+    }
+
     /// The features that `other` lacks.
     #[must_use]
     pub fn difference(&self, other: &Self) -> Self {

@@ -177,6 +177,12 @@ impl Pmu {
         self.free_fixed = [0, 1, 2].map(|number| number < fixed);
     }
 
+    /// The numbers of the fixed counters that a guest could use and the host holds.
+    pub fn held_fixed(&self) -> impl Iterator<Item = u8> {
+        let counters = (0..self.fixed).zip(self.free_fixed);
+        counters.filter_map(|(number, is_free)| (!is_free).then_some(number))
+    }
+
     /// Finds which counters are really free, by occupying them for a moment.
     ///
     /// The calling thread must be pinned to this PMU's cores. Where the operating system offers

@@ -20,6 +20,9 @@ use crate::{
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Rule {
+    /// The VM does not also ask for Enhanced vMotion Compatibility. No plan can, so this one is
+    /// for whoever reads the settings to apply.
+    Evc,
     /// Both hosts are Nehalem, family 10h or newer.
     Generation,
     /// The target has the hardware that the VM's backend counts with.
