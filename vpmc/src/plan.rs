@@ -258,3 +258,7 @@ impl CounterPlan {
         ])
     }
 }
+
+#[cfg(test)]
+#[path = "plan_test.rs"]
+mod tests;

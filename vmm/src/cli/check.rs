@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
-use vpmc::{Aspect, Features, Host, Mismatch, Remedy, Rule, Verdict};
+use vpmc::{Aspect, Features, Host, Mismatch, Rule, Verdict};
 
 use super::describe;
 use super::settings::Overrides;
-use crate::config::Config;
+use crate::config::{Config, key};
 use crate::host::stored::{self, Description};
 
 const FEATURE_COLUMN_WIDTH: usize = 36;
@@ -261,7 +261,7 @@ impl Report {
         let mut notes = self.notes.clone();
         if rows
             .iter()
-            .any(|[.., remedy]| *remedy == Remedy::Baseline.to_string())
+            .any(|[.., remedy]| remedy.starts_with(key::BASELINE))
         {
             let (source, target) = (&self.source.name, &self.target.name);
             notes.insert(

@@ -132,3 +132,7 @@ fn cpus_on(machine: &impl Machine, config: &Config, plan: &Plan) -> Result<Vec<u
     );
     Ok(usable)
 }
+
+#[cfg(test)]
+#[path = "mod_test.rs"]
+mod tests;

@@ -202,3 +202,7 @@ impl CounterPlan {
         Ok(())
     }
 }
+
+#[cfg(test)]
+#[path = "baseline_test.rs"]
+mod tests;

@@ -35,6 +35,9 @@ pub enum CpuidError {
     /// The line with this number starts like a leaf, and is not one.
     #[error("line {0} is cut or damaged: expected four registers of 8 hexadecimal digits")]
     DamagedLine(usize),
+    /// The logical CPU at this position has fewer leaves than the one before it, and is the last.
+    #[error("the file is cut short in the middle of logical CPU {0}")]
+    CutShort(usize),
     /// Leaves that are needed are absent.
     #[error(
         "the dump of logical CPU {cpu} lacks leaf {}, which that CPU advertises; the file is cut \
@@ -159,6 +162,7 @@ impl Reader<'_> {
         const XSAVE: u32 = 26;
         let first = leaf & EXTENDED;
         leaf == first
+            || leaf == 1
             || leaf <= self.leaf(first, 0)[EAX]
                 && match leaf {
                     STRUCTURED_FEATURES if subleaf > 0 => subleaf <= self.leaf(leaf, 0)[EAX],

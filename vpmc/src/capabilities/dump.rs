@@ -43,10 +43,13 @@ impl Cpuid {
                 cpu.leaves.insert((record.leaf, subleaf), registers);
             }
         }
-        if cpus.is_empty() {
-            Err(CpuidError::NoLeaves)
-        } else {
-            Ok(cpus)
+        let last_leaf = |cpu: &Self| cpu.leaves.keys().next_back().map(|(leaf, _)| *leaf);
+        match cpus.as_slice() {
+            [] => Err(CpuidError::NoLeaves),
+            [.., whole, last] if last_leaf(last) < last_leaf(whole) => {
+                Err(CpuidError::CutShort(last.number))
+            }
+            _ => Ok(cpus),
         }
     }
 
@@ -101,3 +104,7 @@ fn register(word: &str) -> Option<u32> {
 fn hex(word: &str) -> Option<u32> {
     u32::from_str_radix(word.trim_start_matches("0x"), 16).ok()
 }
+
+#[cfg(test)]
+#[path = "dump_test.rs"]
+mod tests;

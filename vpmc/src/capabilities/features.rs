@@ -151,3 +151,7 @@ impl<'de> Deserialize<'de> for Features {
         }
     }
 }
+
+#[cfg(test)]
+#[path = "features_test.rs"]
+mod tests;

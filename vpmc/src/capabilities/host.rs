@@ -79,7 +79,9 @@ impl Host {
                 };
                 merge(&mut kinds, kind, pmu, cpu.number);
             }
-            reader.finish()?;
+            if !microarch::may_lack_extended_leaves(identity) {
+                reader.finish()?;
+            }
         }
         let mut pmus: Vec<_> = kinds.into_iter().map(|(_, pmu)| pmu).collect();
         pmus.sort_by_key(|pmu| pmu.core_type == Some(CoreType::Efficiency));
@@ -262,3 +264,7 @@ impl Pmu {
         pmu
     }
 }
+
+#[cfg(test)]
+#[path = "host_test.rs"]
+mod tests;

@@ -211,3 +211,12 @@ pub(super) fn needs_generic_identity(identity: Identity) -> bool {
     identity.vendor == Vendor::Intel
         && Microarch::of(identity).is_none_or(|known| known.needs_generic_identity)
 }
+
+/// Up to the Pentium III and the K5, a complete dump can end with the basic leaves.
+pub(super) fn may_lack_extended_leaves(Identity { family, model, .. }: Identity) -> bool {
+    family < 6 || family == 6 && model <= 0xB
+}
+
+#[cfg(test)]
+#[path = "microarch_test.rs"]
+mod tests;

@@ -5,9 +5,13 @@ mod cpuid;
 mod dump;
 mod feature_table;
 mod features;
+#[cfg(test)]
+pub(crate) mod fixtures;
 mod host;
 mod microarch;
 mod planner;
+#[cfg(test)]
+mod properties_test;
 mod rule_table;
 mod verdict;
 

@@ -264,3 +264,7 @@ impl CounterPlan {
         Ok(())
     }
 }
+
+#[cfg(test)]
+#[path = "planner_test.rs"]
+mod tests;

@@ -57,6 +57,8 @@ pub enum Remedy {
     Backend(BackendKind),
     /// `vpmc.baseline`, made from both hosts.
     Baseline,
+    /// The same, and `vpmc.model=auto` in place of a model that goes beyond it.
+    BaselineAndItsModel,
     /// `vpmc.enable=FALSE`.
     NoCounters,
 }
@@ -153,18 +155,36 @@ impl Host {
             verdict
                 .counters
                 .extend(generation(self.identity, target.identity));
-            verdict
-                .cpu
-                .iter_mut()
-                .for_each(|mismatch| mismatch.remedy = None);
         }
-        for mismatch in &mut verdict.counters {
-            // A baseline decides the model, so the way out is one that takes in the target.
-            if baseline.is_some() && matches!(mismatch.remedy, Some(Remedy::Model(_))) {
-                mismatch.remedy = target.can_join_baseline().then_some(Remedy::Baseline);
+        let by_baseline = self.baseline_remedy(target, settings);
+        for mismatch in verdict.counters.iter_mut().chain(&mut verdict.cpu) {
+            match mismatch.remedy {
+                Some(Remedy::Baseline) => mismatch.remedy = by_baseline,
+                // A baseline decides the model, so the way out is one that takes in the target.
+                Some(Remedy::Model(_)) if baseline.is_some() => mismatch.remedy = by_baseline,
+                _ => {}
             }
         }
         Ok(verdict)
+    }
+
+    /// Tries out a baseline of both hosts with these settings.
+    fn baseline_remedy(&self, target: &Self, settings: Option<&Settings>) -> Option<Remedy> {
+        let baseline = Plan::baseline(&[self.clone(), target.clone()]).ok()?;
+        let with_auto = settings.map(|settings| Settings {
+            model: Model::Auto,
+            ..settings.clone()
+        });
+        [
+            (Remedy::Baseline, settings),
+            (Remedy::BaselineAndItsModel, with_auto.as_ref()),
+        ]
+        .into_iter()
+        .find_map(|(remedy, settings)| {
+            self.plan_within(&baseline, settings)
+                .is_ok()
+                .then_some(remedy)
+        })
     }
 
     /// The most that this host can offer with the backend and the kind of event codes of `like`.
@@ -247,6 +267,7 @@ impl fmt::Display for Remedy {
             Self::Model(model) => write!(f, "vpmc.model={model}"),
             Self::Backend(backend) => write!(f, "vpmc.backend={backend}"),
             Self::Baseline => f.write_str("vpmc.baseline=FILE"),
+            Self::BaselineAndItsModel => f.write_str("vpmc.baseline=FILE vpmc.model=auto"),
             Self::NoCounters => f.write_str("vpmc.enable=FALSE"),
         }
     }
@@ -274,3 +295,7 @@ impl fmt::Display for Verdict {
         })
     }
 }
+
+#[cfg(test)]
+#[path = "verdict_test.rs"]
+mod tests;

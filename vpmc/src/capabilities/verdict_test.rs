@@ -1,0 +1,137 @@
+use super::*;
+use crate::CoreType;
+use crate::capabilities::fixtures::*;
+
+fn reasons(source: &Host, target: &Host, assignments: &str) -> Vec<String> {
+    let verdict = source
+        .check_move(target, Some(&settings(assignments)), None)
+        .unwrap();
+    let describe = |Mismatch {
+                        subject,
+                        source,
+                        target,
+                        remedy,
+                        ..
+                    }: &Mismatch| {
+        let remedy = remedy.map_or("none".to_owned(), |remedy| remedy.to_string());
+        format!("{subject}: {source} > {target}: {remedy}")
+    };
+    verdict
+        .counters
+        .iter()
+        .chain(&verdict.cpu)
+        .map(describe)
+        .collect()
+}
+
+#[test]
+fn every_mismatch_is_listed_with_both_values() {
+    let mut source = ice_lake();
+    source.features = features(&["fpu", "avx512f"]);
+    assert_eq!(
+        reasons(&source, &holding(haswell(), 0, &[2]), ""),
+        [
+            "event list: Ice Lake-SP > Haswell-EP: vpmc.model=intel",
+            "general counters: 8 > 4: vpmc.numGenCtrs=4",
+            "fixed counter 2 (reference cycles): hardware > emulated from CPU time: vpmc.baseline=FILE",
+            "avx512f: present > absent: vpmc.baseline=FILE",
+        ]
+    );
+    assert_eq!(
+        reasons(&zen_2(), &ice_lake(), "")[0],
+        "vendor: AMD > Intel: vpmc.model=amd"
+    );
+}
+
+#[test]
+fn a_held_fixed_counter_costs_a_general_one() {
+    let with_watchdog = holding(haswell(), 0, &[1]);
+    assert_eq!(
+        reasons(&haswell(), &with_watchdog, ""),
+        ["general counters: 4 > 3: vpmc.numGenCtrs=3"]
+    );
+    assert!(reasons(&with_watchdog, &haswell(), "").is_empty());
+}
+
+#[test]
+fn portable_models_cross_generations_and_vendors() {
+    assert!(reasons(&haswell(), &ice_lake(), "model=intel").is_empty());
+    assert!(reasons(&zen_2(), &haswell(), "model=intel").is_empty());
+    assert!(reasons(&haswell(), &zen_4(), "model=amd").is_empty());
+}
+
+#[test]
+fn old_hosts_qualify_on_neither_side() {
+    let too_old =
+        |source, target| format!("CPU generation: {source} > {target}: vpmc.enable=FALSE");
+    let (old, new) = ("older than Nehalem", "Nehalem or newer");
+    assert_eq!(reasons(&core_2(), &haswell(), ""), [too_old(old, new)]);
+    assert_eq!(
+        reasons(&haswell(), &core_2(), "backend=clock"),
+        [too_old(new, old)]
+    );
+    assert!(
+        core_2()
+            .check_move(&core_2(), None, None)
+            .unwrap()
+            .is_compatible()
+    );
+}
+
+#[test]
+fn a_target_without_counters_takes_only_the_clock() {
+    let cloud = intel(0x3F, 0);
+    assert_eq!(
+        reasons(&haswell(), &cloud, "")[0],
+        "backend: perf > clock (no hardware counters): vpmc.backend=clock"
+    );
+    assert!(reasons(&haswell(), &cloud, "freezeMode=guest")[0].ends_with(": none"));
+    assert!(reasons(&cloud, &haswell(), "").is_empty());
+}
+
+#[test]
+fn widths_versions_and_capabilities_count() {
+    let kvm = "backend=kvm freezeMode=guest numGenCtrs=5";
+    let mut narrow = zen_4();
+    (narrow.pmus[0].width, narrow.pmus[0].version) = (40, 1);
+    assert_eq!(
+        reasons(&zen_4(), &narrow, kvm),
+        [
+            "counter width: 48 > 40: vpmc.backend=perf",
+            "register version: PerfMonV2 > core: vpmc.backend=perf"
+        ]
+    );
+
+    let mut stored = haswell().plan(Some(&settings(kvm))).unwrap();
+    stored.counters.as_mut().unwrap().registers = Registers::Intel {
+        version: 5,
+        full_width_writes: true,
+        offcore_response: true,
+    };
+    let rules: Vec<_> = haswell()
+        .check(&stored)
+        .counters
+        .iter()
+        .map(|mismatch| mismatch.rule)
+        .collect();
+    assert_eq!(rules, [Rule::Version, Rule::Capability]);
+}
+
+#[test]
+fn an_adopted_plan_changes_only_its_core_type() {
+    let mut plan = intel(0x97, 8).plan(Some(&settings(""))).unwrap();
+    let adopted = alder_lake().adopt(&plan).unwrap();
+    plan.counters.as_mut().unwrap().core_type = Some(CoreType::Performance);
+    assert_eq!(adopted, plan);
+
+    let on_e_cores = alder_lake()
+        .restricted_to(&[2])
+        .plan(Some(&settings("")))
+        .unwrap();
+    assert_eq!(alder_lake().adopt(&on_e_cores).unwrap(), on_e_cores);
+    let refusal = intel(0x97, 8).adopt(&on_e_cores).unwrap_err().to_string();
+    assert_eq!(
+        refusal,
+        "event list: needs Alder Lake E-core, finds Alder Lake P-core"
+    );
+}
