@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use encoding_rs::{Encoding, UTF_8};
 
 use crate::input::Head;
@@ -52,7 +52,7 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
             .any(|magic| head.bytes.starts_with(magic)),
         IS_A_DISK
     );
-    let encoding = declared_encoding(&head.bytes)?;
+    let encoding = declared_encoding(path, &head.bytes);
     let lines = parse(&head.text(encoding, "a .vmx file")?, encoding);
     ensure!(
         !lines
@@ -68,7 +68,7 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
 }
 
 /// The key may stand anywhere, and is ASCII in every encoding that needs it.
-fn declared_encoding(bytes: &[u8]) -> Result<&'static Encoding> {
+fn declared_encoding(path: &Path, bytes: &[u8]) -> &'static Encoding {
     let lines = parse(&String::from_utf8_lossy(bytes), UTF_8);
     let declaration = lines
         .iter()
@@ -79,13 +79,17 @@ fn declared_encoding(bytes: &[u8]) -> Result<&'static Encoding> {
         ..
     }) = declaration
     else {
-        return Ok(UTF_8);
+        return UTF_8;
     };
     // VMware spells Korean as ICU does: windows-949-2000.
     Encoding::for_label(label.trim_end_matches("-2000").as_bytes())
         .map(Encoding::output_encoding)
-        .with_context(|| {
-            format!("line {number}: .encoding = {label:?} is unknown; save the file as UTF-8 and say so there")
+        .unwrap_or_else(|| {
+            let path = path.display();
+            log::warn!(
+                "{path}:{number}: .encoding = {label:?} is unknown, so the file is read as UTF-8"
+            );
+            UTF_8
         })
 }
 

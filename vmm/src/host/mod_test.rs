@@ -152,6 +152,22 @@ fn a_hybrid_is_probed_and_pinned_by_core_type() {
 }
 
 #[test]
+fn a_part_without_e_cores_is_no_hybrid_whatever_linux_calls_its_pmu() {
+    let mut machine = Fake {
+        is_hybrid: false,
+        ..Fake::alder_lake()
+    }
+    .with_source("cpu_core/cpus", "0-3")
+    .with_source("cpu_atom/cpus", "");
+    machine.files.retain(|path, _| !path.ends_with("/cpu/type"));
+    let counters = machine.counters(&[]);
+    assert_eq!(
+        (counters.backend, counters.core_type),
+        (BackendKind::Perf, None)
+    );
+}
+
+#[test]
 fn an_affinity_outside_the_allowed_cpus_is_refused() {
     assert!(
         Fake::skylake()

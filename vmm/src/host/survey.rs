@@ -117,13 +117,7 @@ impl Profile {
     ) -> Result<()> {
         for (pmu, &cpu) in self.cpu.pmus.iter_mut().zip(cpus) {
             // This shows without any permission that there is nothing to be permitted.
-            if machine
-                .read(&format!(
-                    "{EVENT_SOURCES}/{}/type",
-                    event_source(pmu.core_type)
-                ))
-                .is_none()
-            {
+            if !has_event_source(machine) {
                 pmu.set_counters(0, 0);
             }
             if pmu.general == 0 || depth == Depth::Processor {
@@ -197,21 +191,23 @@ fn narrow_to_kvm_pmu(machine: &impl Machine, host: &mut Host, supported: &Cpuid)
     Ok(())
 }
 
-fn event_source(core_type: Option<CoreType>) -> &'static str {
-    match core_type {
-        None => "cpu",
-        Some(CoreType::Performance) => "cpu_core",
-        Some(_) => "cpu_atom",
-    }
+/// Linux can name the PMU `cpu_core` even on a part that has no E-cores.
+fn has_event_source(machine: &impl Machine) -> bool {
+    ["cpu", "cpu_core", "cpu_atom"].iter().any(|name| {
+        machine
+            .read(&format!("{EVENT_SOURCES}/{name}/type"))
+            .is_some()
+    })
 }
 
 /// The CPUs of one type. `None` unless the kernel drives this processor as a hybrid.
 pub fn cpus_of(machine: &impl Machine, core_type: CoreType) -> Option<Vec<usize>> {
-    cpu_list(&machine.read(&format!(
-        "{EVENT_SOURCES}/{}/cpus",
-        event_source(Some(core_type))
-    ))?)
-    .ok()
+    let name = if core_type == CoreType::Performance {
+        "cpu_core"
+    } else {
+        "cpu_atom"
+    };
+    cpu_list(&machine.read(&format!("{EVENT_SOURCES}/{name}/cpus"))?).ok()
 }
 
 /// P-cores first, and only among the CPUs that this process may use.

@@ -190,6 +190,10 @@ fn doubtful_settings_get_a_warning() {
         ),
         ("vpmc.sparkle = TRUE", "a.vmx:1: vpmc.sparkle is not a key"),
         (
+            ".encoding = klingon",
+            "a.vmx:1: .encoding = \"klingon\" is unknown",
+        ),
+        (
             "vpmc.enable = TRUE\nvirtualHW.version = 8",
             "a.vmx:2: virtualHW.version is 8",
         ),
@@ -243,7 +247,6 @@ fn other_kinds_of_file_are_told_apart() {
         (b"\x7fELF\0", "binary"),
         (b"\n", "empty"),
         (b"Dear reader,\n", "expected a .vmx file"),
-        (b".encoding = \"klingon\"\n", "line 1: .encoding"),
     ] {
         config(content, "").exits(2).says(&["vm/a.vmx", cause]);
     }
