@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
-use crate::{BackendKind, EventSelection, Features, FreezeMode, Identity, Vendor};
+use crate::{BackendKind, EventSelection, Features, FreezeMode, Identity, Unavailable, Vendor};
 
 /// Bits in every counter that a guest gets. Host perf counts in 64 bits, whatever the hardware has.
 pub(crate) const WIDTH: u8 = 48;
@@ -93,6 +93,8 @@ pub struct CounterPlan {
     pub codes: EventCodes,
     /// Which events may be counted.
     pub events: EventSelection,
+    /// What becomes of counters that the host holds, here and on any host that the VM moves to.
+    pub unavailable: Unavailable,
     /// Whether the hypervisor's work is counted.
     pub freeze_mode: FreezeMode,
     /// Where counts come from. Never `Auto`.

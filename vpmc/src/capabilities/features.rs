@@ -8,7 +8,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::cpuid::{EAX, EBX, ECX, EDX, Reader, XSAVE_STATE};
 use super::feature_table::{REPEATED_BY_AMD, STATE_COMPONENTS, WORDS};
-use super::microarch::Microarch;
 
 /// Every feature as its name, its word and its bit in that word.
 fn table() -> impl Iterator<Item = (&'static str, (usize, u32))> {
@@ -35,12 +34,10 @@ impl Features {
         }))
     }
 
-    pub(super) fn read(reader: &mut Reader, microarch: Option<&Microarch>) -> Self {
-        let mut features = Self::from_cpuid(|leaf, subleaf| match microarch {
+    pub(super) fn read(reader: &mut Reader, xsave_extensions: Option<u32>) -> Self {
+        let mut features = Self::from_cpuid(|leaf, subleaf| match xsave_extensions {
             // Many tools skip this subleaf, and a known model settles what is in it.
-            Some(known) if leaf == XSAVE_STATE && reader.lacks(leaf, subleaf) => {
-                [known.xsave_extensions, 0, 0, 0]
-            }
+            Some(known) if leaf == XSAVE_STATE && reader.lacks(leaf, subleaf) => [known, 0, 0, 0],
             _ => reader.leaf(leaf, subleaf),
         });
         // Intel processors show SYSCALL only to 64-bit code, which many dump tools are not.

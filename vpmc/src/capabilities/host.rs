@@ -5,7 +5,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use super::cpuid::{Aspect, Cpuid, CpuidError, EAX, EBX, ECX, EDX, EXTENDED, Reader};
-use super::microarch::{self, ALDER_AND_RAPTOR_LAKE, Microarch};
+use super::microarch::{self, ALDER_AND_RAPTOR_LAKE};
 use crate::backend::{ProbeError, probe_counters};
 use crate::{CoreType, Features, Identity, Invalid, Vendor};
 
@@ -55,7 +55,7 @@ impl Host {
         const HYPERVISOR: u32 = 31;
         let first = cpus.first().ok_or(CpuidError::NoLeaves)?;
         let identity = first.identity()?;
-        let microarch = Microarch::of(identity);
+        let xsave_extensions = microarch::xsave_extensions(identity);
         let mut features: Option<Features> = None;
         let mut kinds: Vec<(u32, Pmu)> = Vec::new();
         for cpu in cpus {
@@ -69,7 +69,7 @@ impl Host {
             }
             let mut reader = cpu.reader();
             if only != Some(Aspect::Counters) {
-                let own = Features::read(&mut reader, microarch.as_ref());
+                let own = Features::read(&mut reader, xsave_extensions);
                 features = Some(features.unwrap_or(own).intersection(&own));
             }
             if only != Some(Aspect::Cpu) {

@@ -13,13 +13,13 @@ const XSAVEOPT: u32 = 0b1;
 const XSAVES: u32 = 0b1111;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Microarch {
+struct Microarch {
     name: &'static str,
     /// The event list of its E-cores, if it can have both kinds.
     efficiency: Option<&'static str>,
     /// Linux and perf expect top-down metrics or two kinds of core of this model.
-    pub needs_generic_identity: bool,
-    pub xsave_extensions: u32,
+    needs_generic_identity: bool,
+    xsave_extensions: u32,
 }
 
 const fn plain(name: &'static str, xsave_extensions: u32) -> Microarch {
@@ -135,7 +135,7 @@ const AMD: &[(u16, &[RangeInclusive<u8>], Microarch)] = &[
 ];
 
 impl Microarch {
-    pub fn of(identity: Identity) -> Option<Self> {
+    fn of(identity: Identity) -> Option<Self> {
         let Identity {
             vendor,
             family,
@@ -210,6 +210,12 @@ pub(super) fn is_too_old(identity: Identity) -> bool {
 pub(super) fn needs_generic_identity(identity: Identity) -> bool {
     identity.vendor == Vendor::Intel
         && Microarch::of(identity).is_none_or(|known| known.needs_generic_identity)
+}
+
+/// EAX of leaf 0xD, subleaf 1, if the model settles it.
+pub(super) fn xsave_extensions(identity: Identity) -> Option<u32> {
+    let known = Microarch::of(identity).map(|known| known.xsave_extensions);
+    known.or(is_too_old(identity).then_some(PLAIN_XSAVE))
 }
 
 /// Up to the Pentium III and the K5, a complete dump can end with the basic leaves.

@@ -111,6 +111,7 @@ impl Host {
                 EventCodes::Portable
             },
             events: settings.events.clone(),
+            unavailable: settings.unavailable,
             freeze_mode: settings.freeze_mode,
             backend,
             core_type: pmu.core_type.filter(|_| backend != BackendKind::Clock),
@@ -152,8 +153,8 @@ impl Pmu {
     /// Shares the free counters out between a guest's general and fixed ones.
     ///
     /// Instructions and core cycles can be counted on a general counter. Each takes one if this PMU
-    /// has no such fixed counter, or if the host holds it and `replace_held` says so.
-    pub(super) fn share_out(&self, vendor: Vendor, replace_held: [bool; 2]) -> (u8, Vec<Backing>) {
+    /// has no such fixed counter, or if the host holds it and that is to be hidden.
+    pub(super) fn share_out(&self, vendor: Vendor, unavailable: Unavailable) -> (u8, Vec<Backing>) {
         let mut general = self.free_general;
         let mut fixed = Vec::new();
         if vendor == Vendor::Intel {
@@ -161,9 +162,8 @@ impl Pmu {
                 [(0, Backing::Held), (1, Backing::Clock), (2, Backing::Clock)]
             {
                 let is_free = self.free_fixed[number];
-                let may_borrow = replace_held
-                    .get(number)
-                    .is_some_and(|&replace| replace || number >= usize::from(self.fixed));
+                let is_absent = number >= usize::from(self.fixed);
+                let may_borrow = number < 2 && (is_absent || unavailable == Unavailable::Hide);
                 let borrows = !is_free && may_borrow && general > min_general(vendor);
                 general -= u8::from(borrows);
                 fixed.push(if is_free || borrows {
@@ -183,7 +183,7 @@ impl Pmu {
         unavailable: Unavailable,
     ) -> Result<(Vec<Backing>, Vec<Backing>), PlanError> {
         let hide = unavailable == Unavailable::Hide;
-        let (live, fixed) = self.share_out(vendor, [hide; 2]);
+        let (live, fixed) = self.share_out(vendor, unavailable);
         let held = if hide {
             0
         } else {

@@ -200,8 +200,7 @@ impl Host {
             ),
             EventCodes::Portable => (like.registers.vendor(), EventCodes::Portable),
         };
-        let in_hardware = [0, 1].map(|number| like.fixed.get(number) == Some(&Backing::Hardware));
-        let (general, fixed) = pmu.share_out(vendor, in_hardware);
+        let (general, fixed) = pmu.share_out(vendor, like.unavailable);
         let in_kvm = like.backend == BackendKind::Kvm;
         CounterPlan {
             registers: match vendor {

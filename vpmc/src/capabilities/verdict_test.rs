@@ -44,13 +44,17 @@ fn every_mismatch_is_listed_with_both_values() {
 }
 
 #[test]
-fn a_held_fixed_counter_costs_a_general_one() {
+fn a_held_fixed_counter_costs_a_general_one_unless_it_is_marked() {
     let with_watchdog = holding(haswell(), 0, &[1]);
     assert_eq!(
         reasons(&haswell(), &with_watchdog, ""),
         ["general counters: 4 > 3: vpmc.numGenCtrs=3"]
     );
     assert!(reasons(&with_watchdog, &haswell(), "").is_empty());
+    assert_eq!(
+        reasons(&haswell(), &with_watchdog, "unavailable=mark"),
+        ["fixed counter 1 (cycles): hardware > emulated from CPU time: vpmc.baseline=FILE"]
+    );
 }
 
 #[test]
