@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
+use crate::Vendor;
 use crate::backend::Source;
 
 /// What each of Intel's fixed counters counts.
@@ -46,4 +47,22 @@ pub enum PortableEvent {
     CacheReferences,
     /// Requests that missed the outer cache.
     CacheMisses,
+}
+
+impl PortableEvent {
+    /// The event's code in this vendor's event-select register. AMD's are those of Zen.
+    pub(crate) fn code(self, vendor: Vendor) -> u64 {
+        let (intel, amd) = match self {
+            Self::Cycles => (0x003c, 0x0076),
+            Self::Instructions => (0x00c0, 0x00c0),
+            Self::Branches => (0x00c4, 0x00c2),
+            Self::BranchMisses => (0x00c5, 0x00c3),
+            Self::CacheReferences => (0x4f2e, 0xff60),
+            Self::CacheMisses => (0x412e, 0x0964),
+        };
+        match vendor {
+            Vendor::Intel => intel,
+            Vendor::Amd => amd,
+        }
+    }
 }

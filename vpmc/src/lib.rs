@@ -3,20 +3,32 @@
 
 mod backend;
 mod capabilities;
+mod decode;
 mod event;
+mod guest_cpuid;
+mod host_check;
 mod identity;
+mod incident;
 mod plan;
+mod pmu;
+mod policy;
+mod registers;
 mod settings;
+mod translate;
 
 pub use capabilities::{
     Aspect, Cpuid, CpuidError, Features, Host, Mismatch, NoBaseline, PlanError, Pmu, Remedy, Rule,
     Verdict,
 };
 pub use event::PortableEvent;
+pub use host_check::{HostCheck, HostCheckError};
 pub use identity::{Identity, Vendor};
+pub use incident::Incident;
 pub use plan::{
     AmdInterface, Backing, CoreType, CounterPlan, EventCodes, Invalid, Plan, Registers,
 };
+pub use pmu::{Access, VirtualPmu};
+pub use registers::{COUNTER_MSRS, RDPMC_OPERANDS};
 pub use settings::{
     BackendKind, EventName, EventSelection, FreezeMode, Model, Settings, SettingsError,
     Unavailable, ValueError,

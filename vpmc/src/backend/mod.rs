@@ -11,10 +11,10 @@ mod timer;
 use std::io;
 use std::time::Duration;
 
-pub(crate) use probe::{FreeCounters, ProbeError, probe_counters};
+pub(crate) use probe::{ProbeError, probe_counters};
 pub(crate) use thread::ThreadBackend;
 
-use crate::PortableEvent;
+use crate::{CoreType, PortableEvent};
 
 /// A period that no guest reaches soon. Host events open with it, because the kernel lets only
 /// sampling events change their period.
@@ -105,4 +105,13 @@ pub(crate) trait Backend {
 
     /// Turns on or off a wake-up for each `interval` of the thread's CPU time.
     fn wake_while_busy(&mut self, interval: Option<Duration>);
+}
+
+/// Opens a hardware event on the calling thread that counts and never signals.
+pub(crate) fn open_silent(
+    core_type: Option<CoreType>,
+    request: Request,
+) -> io::Result<Box<dyn HostEvent>> {
+    let pmu = perf::HostPmu::find(core_type)?;
+    Ok(Box::new(perf::PerfEvent::open(pmu, request, None)?))
 }

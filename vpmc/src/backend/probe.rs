@@ -2,8 +2,7 @@
 
 use std::io;
 
-use super::perf::{HostPmu, PerfEvent};
-use super::{HostEvent, Request, Scope, Source};
+use super::{HostEvent, Request, Scope, Source, open_silent};
 use crate::event::FIXED_COUNTER_SOURCES;
 use crate::{CoreType, PortableEvent, Vendor};
 
@@ -42,9 +41,8 @@ pub(crate) fn probe_counters(
     general: u8,
     fixed: u8,
 ) -> Result<FreeCounters, ProbeError> {
-    let pmu = HostPmu::find(core_type)?;
     let fixed = if vendor == Vendor::Intel { fixed } else { 0 };
-    let open = |request| Ok(Box::new(PerfEvent::open(pmu, request, None)?) as Box<dyn HostEvent>);
+    let open = |request| open_silent(core_type, request);
     Ok(probe_with(open, general, fixed)?)
 }
 

@@ -89,7 +89,7 @@ impl Mapping {
         let mut tail = field!(self, data_tail);
         let mut throttled = false;
         while tail < head {
-            let offset = PAGE_SIZE + (tail % PAGE_SIZE as u64) as usize;
+            let offset = PAGE_SIZE + (tail & 0xfff) as usize;
             // SAFETY: records are 8-byte aligned, so a header lies wholly in the second page.
             let header = unsafe {
                 self.0

@@ -1,0 +1,283 @@
+//! The counter core: one vCPU's counters, behind either vendor's registers.
+//!
+//! A counter's value is what the guest wrote plus what its host events have counted since, cut to
+//! the width. Overflows are found by that arithmetic whenever a counter is looked at. The host's
+//! signal only makes sure that somebody looks, so it may come late, early or not at all without
+//! changing a count.
+
+mod controls;
+mod counter;
+mod host_events;
+mod interrupt;
+
+use std::io;
+use std::num::NonZeroU32;
+
+use controls::Controls;
+use counter::Counter;
+use host_events::{HostEvents, Lane};
+use interrupt::InterruptLine;
+
+use crate::backend::{Backend, ThreadBackend};
+use crate::decode::{CounterId, Layout, Register};
+use crate::translate::Translator;
+use crate::{Backing, COUNTER_MSRS, CounterPlan, FreezeMode, Incident, Plan};
+
+/// The outcome of a guest's register access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Access<T> {
+    /// The register is not one of [`COUNTER_MSRS`].
+    NotMine,
+    /// The instruction completed.
+    Done(T),
+    /// The guest must get a general-protection fault.
+    Fault,
+}
+
+/// The performance counters of one vCPU.
+///
+/// It counts the thread that made it, so it must be made on the vCPU's thread and cannot leave it.
+/// After each access and each [`wake`](Self::wake), call
+/// [`deliver_interrupt`](Self::deliver_interrupt) and [`take_incident`](Self::take_incident).
+pub struct VirtualPmu {
+    layout: Layout,
+    events: Translator,
+    mode: FreezeMode,
+    controls: Controls,
+    counters: Vec<Counter>,
+    status: u64,
+    line: InterruptLine,
+    host: HostEvents,
+}
+
+impl VirtualPmu {
+    /// Makes the counters of `plan`, in their power-on state.
+    ///
+    /// The calling thread gets `signal` whenever it should call [`wake`](Self::wake), so it needs
+    /// a handler that makes it leave the guest. `tsc_khz` is the rate of reference cycles.
+    ///
+    /// # Errors
+    ///
+    /// If the plan is invalid or has no counters, or the host has no timers to spare.
+    pub fn new(plan: &Plan, signal: i32, tsc_khz: NonZeroU32) -> io::Result<Self> {
+        plan.validate().map_err(io::Error::other)?;
+        let counters =
+            (plan.counters.as_ref()).ok_or_else(|| io::Error::other("the plan has no counters"))?;
+        let backend = ThreadBackend::new(counters.core_type, signal, tsc_khz)?;
+        Ok(Self::with_backend(
+            plan.identity.family,
+            counters,
+            Box::new(backend),
+        ))
+    }
+
+    fn with_backend(family: u16, plan: &CounterPlan, backend: Box<dyn Backend>) -> Self {
+        let layout = Layout::of(plan);
+        let events = Translator::new(family, plan);
+        let backings = plan.general.iter().chain(&plan.fixed);
+        let counters = (layout.counters().zip(backings))
+            .map(|(id, &backing)| {
+                let lane = layout.fixed_number(id).map_or(Lane::General, Lane::Fixed);
+                Counter::new(backing, lane, layout.value_mask)
+            })
+            .collect();
+        let hardware = plan
+            .general
+            .iter()
+            .filter(|&&backing| backing == Backing::Hardware);
+        Self {
+            controls: Controls::at_power_on(plan, &layout, &events),
+            layout,
+            events,
+            mode: plan.freeze_mode,
+            counters,
+            status: 0,
+            line: InterruptLine::new(),
+            host: HostEvents::new(backend, hardware.count()),
+        }
+    }
+
+    /// Emulates RDMSR.
+    pub fn read_msr(&mut self, msr: u32) -> Access<u64> {
+        let Some(register) = self.layout.register(msr) else {
+            return absent(msr);
+        };
+        let value = match register {
+            Register::Select(id) => self.controls.selects[id.0],
+            Register::Value(id) => self.settle(id),
+            Register::OffcoreResponse(number) => self.controls.offcore_response[number],
+            Register::FixedControl => self.controls.fixed_control,
+            Register::GlobalControl => self.controls.global_control,
+            Register::GlobalStatus => {
+                self.settle_all();
+                self.status
+            }
+            Register::StatusClear | Register::StatusSet => 0,
+            Register::Constant(value) => value,
+        };
+        self.retire_instruction(0);
+        Access::Done(value)
+    }
+
+    /// Emulates WRMSR.
+    pub fn write_msr(&mut self, msr: u32, value: u64) -> Access<()> {
+        let Some((register, value)) = self.layout.write(msr, value) else {
+            return absent(msr);
+        };
+        match register {
+            Register::Select(id) => {
+                self.controls.selects[id.0] = value;
+                self.reprogram(id);
+                self.line.hurry(self.layout.global_bit(id));
+            }
+            Register::Value(id) => {
+                self.settle(id);
+                let counter = &mut self.counters[id.0];
+                counter.set_value(value, &mut self.host);
+                self.line
+                    .note_reload(counter.overflow_is_too_close(), &self.host);
+            }
+            Register::OffcoreResponse(number) => {
+                self.controls.offcore_response[number] = value;
+                self.reprogram_all();
+            }
+            Register::FixedControl => {
+                self.controls.fixed_control = value;
+                self.reprogram_all();
+                self.line.hurry(!self.layout.general_bits());
+            }
+            Register::GlobalControl => {
+                self.controls.global_control = value;
+                self.reprogram_all();
+            }
+            Register::StatusClear => {
+                self.settle_all();
+                self.status &= !value;
+                self.line.withdraw(value);
+            }
+            Register::StatusSet => self.status |= value,
+            Register::GlobalStatus | Register::Constant(_) => {}
+        }
+        // As on hardware, the write that starts a counter is counted and the one that stops it is not.
+        self.retire_instruction(0);
+        Access::Done(())
+    }
+
+    /// Emulates RDPMC with `operand` in ECX. `None` means a general-protection fault.
+    ///
+    /// The caller checks CR4.PCE, if `privilege_level` is not 0.
+    pub fn rdpmc(&mut self, operand: u32, privilege_level: u8) -> Option<u64> {
+        let value = self.settle(self.layout.rdpmc_counter(operand)?);
+        self.retire_instruction(privilege_level);
+        Some(value)
+    }
+
+    /// Whether [`retire_instruction`](Self::retire_instruction) can change a counter just now.
+    pub fn counts_instructions(&self) -> bool {
+        (self.counters.iter()).any(|counter| counter.instruction_rings().is_some())
+    }
+
+    /// Counts an instruction that the VMM carried out for the guest, such as port I/O, which the
+    /// processor therefore never retired. The accesses above count themselves.
+    pub fn retire_instruction(&mut self, privilege_level: u8) {
+        for id in self.layout.counters() {
+            let counter = &mut self.counters[id.0];
+            let rings = counter.instruction_rings();
+            if rings.is_some_and(|rings| rings.include(privilege_level)) && counter.add(1) {
+                self.overflow(id);
+            }
+        }
+    }
+
+    /// Looks for overflows and lost counters. Call it after the signal; extra calls do no harm.
+    pub fn wake(&mut self) {
+        self.host.after_wakeup();
+        self.settle_all();
+        for counter in &self.counters {
+            counter.watch_for_overflow(&mut self.host);
+        }
+    }
+
+    /// Calls `send` if an overflow interrupt is due.
+    ///
+    /// `send` raises the interrupt as the local APIC's LVTPC entry directs, and returns false if
+    /// that entry is masked. With Intel's registers it also sets the entry's mask bit.
+    ///
+    /// # Errors
+    ///
+    /// Those of `send`.
+    pub fn deliver_interrupt<E>(
+        &mut self,
+        send: impl FnOnce() -> Result<bool, E>,
+    ) -> Result<(), E> {
+        if !self.line.is_due() {
+            return Ok(());
+        }
+        // Linux restarts Intel's counters just before it unmasks. The hypervisor's work makes that
+        // gap long, and an interrupt dropped there would end the profile, so it is offered again.
+        let retry = self.layout.is_intel();
+        self.line.deliver(&mut self.host, || Ok(send()? || !retry))
+    }
+
+    /// The next thing that the user must be told. No incident comes twice.
+    pub fn take_incident(&mut self) -> Option<Incident> {
+        self.host.incidents.take()
+    }
+
+    /// Brings a counter up to date, and returns its value.
+    fn settle(&mut self, id: CounterId) -> u64 {
+        if self.counters[id.0].settle(&mut self.host) {
+            self.overflow(id);
+        }
+        self.counters[id.0].value()
+    }
+
+    fn settle_all(&mut self) {
+        for id in self.layout.counters() {
+            self.settle(id);
+        }
+    }
+
+    fn overflow(&mut self, id: CounterId) {
+        let (counter, bit) = (&self.counters[id.0], self.layout.global_bit(id));
+        if self.layout.has_global_registers() {
+            self.status |= bit;
+        }
+        if counter.interrupts() {
+            self.line.raise(bit, counter.counts_host());
+        }
+    }
+
+    /// Makes a counter do what the control registers now say.
+    fn reprogram(&mut self, id: CounterId) {
+        let wanted = self.controls.program(id, &self.layout, &self.events);
+        if wanted == self.counters[id.0].program() {
+            return;
+        }
+        self.settle(id);
+        let counter = &mut self.counters[id.0];
+        counter.stop(&mut self.host);
+        if let Some(program) = wanted {
+            let event = match self.layout.fixed_number(id) {
+                Some(number) => self.events.fixed(number),
+                None => self.events.general(program.code, program.selector),
+            };
+            counter.start(program, event, self.mode, &mut self.host);
+        }
+    }
+
+    fn reprogram_all(&mut self) {
+        for id in self.layout.counters() {
+            self.reprogram(id);
+        }
+    }
+}
+
+fn absent<T>(msr: u32) -> Access<T> {
+    if COUNTER_MSRS.iter().any(|range| range.contains(&msr)) {
+        Access::Fault
+    } else {
+        Access::NotMine
+    }
+}
