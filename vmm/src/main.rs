@@ -1,10 +1,21 @@
 //! A small KVM monitor whose guests get CPU performance counters that tell the truth.
 
+mod boot;
 mod cli;
 mod config;
+mod console;
+mod counters;
+mod cpuid;
+mod devices;
 mod host;
 mod input;
+mod kvm;
 mod logging;
+mod machine;
+mod memory;
+mod paging;
+mod segment;
+mod x86;
 
 fn main() -> std::process::ExitCode {
     logging::init();

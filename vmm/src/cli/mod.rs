@@ -5,6 +5,7 @@ mod check;
 mod config;
 mod describe;
 mod host;
+mod run;
 mod settings;
 
 use std::io::{ErrorKind, Write};
@@ -38,6 +39,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Verb {
+    Run(Box<run::Args>),
     Config(config::Args),
     Host(host::Args),
     Check(check::Args),
@@ -47,6 +49,7 @@ enum Verb {
 impl Verb {
     fn execute(self) -> Result<ExitCode> {
         match self {
+            Self::Run(args) => run::execute(&args),
             Self::Config(args) => config::execute(&args),
             Self::Host(args) => host::execute(&args),
             Self::Check(args) => check::execute(&args),

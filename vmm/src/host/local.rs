@@ -56,7 +56,7 @@ impl Machine for Local {
     unused_unsafe,
     reason = "older compilers declare the intrinsic unsafe"
 )]
-fn execute_cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+pub fn execute_cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     // SAFETY: every x86-64 processor has the instruction, and it accepts any leaf.
     let result = unsafe { __cpuid_count(leaf, subleaf) };
     [result.eax, result.ebx, result.ecx, result.edx]

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use vpmc::{Aspect, BackendKind, CounterPlan, Model, Plan, Settings};
 
 use crate::config::{Config, spell_cpu_list};
-pub use local::Local;
+pub use local::{Local, execute_cpuid};
 use stored::Description;
 use survey::Probe;
 pub use survey::{Depth, Machine, Profile};

@@ -1,0 +1,67 @@
+//! Shell checks for one boot of a Linux guest.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{debian_kernel, root, run};
+
+/// The guest has busybox, `perf`, `work`, `known-loop` and `probe` (`tests/guest/probe.c`).
+#[derive(Clone)]
+pub struct Guest {
+    kernel: PathBuf,
+    script: String,
+    extras: Vec<String>,
+}
+
+impl Guest {
+    /// With one of [`debian_kernel`]'s versions.
+    pub fn new(version: &str) -> Self {
+        Self::with_kernel(debian_kernel(version).join("vmlinuz"))
+    }
+
+    pub fn with_kernel(kernel: PathBuf) -> Self {
+        Self {
+            kernel,
+            script: String::new(),
+            extras: Vec::new(),
+        }
+    }
+
+    /// Adds a program by name, or any file as `HOST_PATH=GUEST_PATH`.
+    pub fn with(mut self, extra: &str) -> Self {
+        self.extras.push(extra.into());
+        self
+    }
+
+    /// Adds lines whose output and status [`Output::check`](crate::Output::check) finds again.
+    pub fn check(mut self, name: &str, commands: &str) -> Self {
+        // Writing to the console while measuring would add to the counts.
+        write!(
+            self.script,
+            "{{\n{commands}\n}} >/.out 2>&1\nstatus=$?\necho '<<< {name}'; cat /.out; echo \">>> $status\"\nstty echo\n"
+        )
+        .unwrap();
+        self
+    }
+
+    /// Adds lines that write straight to the console.
+    pub fn then(mut self, commands: &str) -> Self {
+        self.script += &format!("{commands}\n");
+        self
+    }
+
+    pub(crate) fn pack(&self, image: &Path, metered: bool) -> String {
+        let job = image.with_extension("job");
+        let meter = if metered { "export METER=1\n" } else { "" };
+        fs::write(&job, format!("{meter}{}", self.script)).unwrap();
+        let mut pack = Command::new(root().join("tests/guest/pack"));
+        run(pack.arg(image).arg(job).args(&self.extras));
+        // Self-tests of ciphers take seconds under emulation.
+        format!(
+            "pmcvm run --kernel {:?} --initrd {image:?} --append 'loglevel=1 cryptomgr.notests' --timeout 300",
+            self.kernel
+        )
+    }
+}

@@ -1,0 +1,66 @@
+//! Runs `pmcvm` on a host with KVM and counters: this machine if it is one, or else the lab.
+//!
+//! Booting is slow, so a [`Session`] is a list of steps for one boot of the host, a [`Guest`] is a
+//! list of checks for one boot of a guest, and tests assert on what those left behind.
+
+mod guest;
+mod output;
+mod session;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+pub use guest::Guest;
+pub use output::{Output, assert_near};
+pub use session::{Results, Session};
+
+/// The checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// The program under test: the release build, unless `PMCVM` names another.
+pub static PMCVM: LazyLock<PathBuf> = LazyLock::new(|| {
+    std::env::var_os("PMCVM").map_or_else(
+        || {
+            let build = [
+                "build",
+                "--quiet",
+                "--release",
+                "--locked",
+                "--target-dir=target",
+            ];
+            run(Command::new(env!("CARGO")).args(build));
+            root().join("target/release/pmcvm")
+        },
+        PathBuf::from,
+    )
+});
+
+/// Whether this machine has no KVM with counters, so that the lab and its meter stand in for it.
+pub static IN_LAB: LazyLock<bool> = LazyLock::new(|| {
+    let mut check = Command::new(root().join("scripts/lib/has-counters"));
+    !check.arg(&*PMCVM).status().unwrap().success()
+});
+
+/// Runs a command in the checkout, and returns what it printed. It must succeed.
+pub fn run(command: &mut Command) -> String {
+    let command = command.current_dir(root()).stderr(Stdio::inherit());
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", output.status);
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+}
+
+/// The folder of one of Debian's kernels: `6.1`, `6.12`, `6.1-cloud` or `6.12-cloud`.
+pub fn debian_kernel(version: &str) -> PathBuf {
+    run(Command::new(root().join("guest-images/debian-kernel")).arg(version)).into()
+}
+
+/// Installs those of these Debian packages that are missing.
+pub fn install_packages(names: &[&str]) {
+    let script = r#"source scripts/lib/common.sh && install_packages "$@""#;
+    run(Command::new("bash")
+        .args(["-c", script, "install"])
+        .args(names));
+}

@@ -1,0 +1,136 @@
+//! Shell steps for one boot of the host.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use crate::{Guest, IN_LAB, Output, PMCVM, root};
+
+const LAB_TIME_LIMIT: &str = "1500";
+
+/// Its files are in `target/system-tests/NAME`, and stay there to be looked at.
+pub struct Session {
+    folder: PathBuf,
+    /// `None` on a real host.
+    lab_options: Option<Vec<String>>,
+    script: String,
+}
+
+impl Session {
+    /// On this machine if it has counters, or else in the lab with `--exact`.
+    pub fn new(name: &str) -> Self {
+        let mut session = Self::in_lab(name, "--exact");
+        session.lab_options.take_if(|_| !*IN_LAB);
+        session
+    }
+
+    /// Always in the lab, for steps that change the host or need one of the lab's options.
+    pub fn in_lab(name: &str, options: &str) -> Self {
+        let folder = root().join("target/system-tests").join(name);
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir_all(folder.join("in")).unwrap();
+        fs::create_dir_all(folder.join("out")).unwrap();
+        Self {
+            folder,
+            lab_options: Some(options.split_whitespace().map(String::from).collect()),
+            script: String::new(),
+        }
+    }
+
+    /// Where to put a file that steps then find as `$IN/NAME`.
+    pub fn input(&self, name: &str) -> PathBuf {
+        self.folder.join("in").join(name)
+    }
+
+    pub fn file(&mut self, name: &str, contents: impl AsRef<[u8]>) -> &mut Self {
+        fs::write(self.input(name), contents).unwrap();
+        self
+    }
+
+    /// Adds lines of bash whose output and status are kept under `name`.
+    ///
+    /// All steps share one shell and one scratch folder, which is the working directory. `pmcvm` is
+    /// on the path. Files that are left in `$OUT` can be read from the [`Results`].
+    pub fn step(&mut self, name: &str, commands: &str) -> &mut Self {
+        // The lab writes to `$OUT` slowly, so output goes there in one piece.
+        write!(
+            self.script,
+            "{{\n{commands}\n}} >.out 2>.err </dev/null\necho $? >\"$OUT/{name}.status\"\n\
+             cp .out \"$OUT/{name}.out\"; cp .err \"$OUT/{name}.err\"\n"
+        )
+        .unwrap();
+        self
+    }
+
+    /// Packs `guest`, and returns a command that boots it. Further flags may be added.
+    pub fn boot_command(&mut self, name: &str, guest: &Guest) -> String {
+        let metered = self.lab_options.is_some();
+        guest.pack(&self.input(&format!("{name}.img")), metered)
+    }
+
+    /// Adds a step that boots `guest`, with further `flags` for `pmcvm run`.
+    pub fn guest(&mut self, name: &str, guest: &Guest, flags: &str) -> &mut Self {
+        let command = self.boot_command(name, guest);
+        self.step(name, &format!("{command} {flags}"))
+    }
+
+    pub fn run(&self) -> Results {
+        // Sessions on a real host would compete for its counters and disturb each other's counts.
+        static REAL_HOST: Mutex<()> = Mutex::new(());
+        let (out, job) = (self.folder.join("out"), self.input("job.sh"));
+        let prologue = format!(
+            "OUT=$1 IN={:?}\nscratch=$(mktemp -d)\ntrap 'rm -rf \"$scratch\"' EXIT\ncd \"$scratch\"\n\
+             mkdir bin; cp {:?} bin/pmcvm; chmod 755 . bin; PATH=$scratch/bin:$PATH\n",
+            self.folder.join("in"),
+            *PMCVM,
+        );
+        fs::write(&job, prologue + &self.script).unwrap();
+
+        let finished = if let Some(options) = &self.lab_options {
+            let mut lab = Command::new(root().join("tests/lab/run"));
+            lab.args(options)
+                .args(["--timeout", LAB_TIME_LIMIT, "--out"])
+                .arg(&out);
+            lab.arg("bash").arg(&job).arg("/mnt").output()
+        } else {
+            let _alone = REAL_HOST.lock().unwrap_or_else(PoisonError::into_inner);
+            Command::new("bash").arg(&job).arg(&out).output()
+        };
+        let finished = finished.unwrap();
+        for entry in fs::read_dir(self.folder.join("in")).unwrap() {
+            let path = entry.unwrap().path();
+            if path.extension().is_some_and(|extension| extension == "img") {
+                fs::remove_file(path).unwrap();
+            }
+        }
+        Results {
+            folder: out,
+            host_log: String::from_utf8_lossy(&[finished.stdout, finished.stderr].concat()).into(),
+        }
+    }
+}
+
+pub struct Results {
+    folder: PathBuf,
+    host_log: String,
+}
+
+impl Results {
+    pub fn step(&self, name: &str) -> Output {
+        Output {
+            name: name.into(),
+            status: self.file(&format!("{name}.status")).trim().parse().unwrap(),
+            stdout: self.file(&format!("{name}.out")),
+            stderr: self.file(&format!("{name}.err")),
+        }
+    }
+
+    /// A file that a step left in `$OUT`.
+    pub fn file(&self, name: &str) -> String {
+        let bytes = fs::read(self.folder.join(name));
+        let bytes = bytes.unwrap_or_else(|_| panic!("the host left no {name}:\n{}", self.host_log));
+        String::from_utf8_lossy(&bytes).into()
+    }
+}

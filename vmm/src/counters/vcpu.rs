@@ -1,0 +1,206 @@
+//! One vCPU's counters: the exits that concern them, and what follows each.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use kvm_ioctls::{SyncReg, VcpuFd};
+use vpmc::{Access, Vendor, VirtualPmu};
+
+use super::VmCounters;
+use super::interrupt::OverflowInterrupt;
+use super::patches::{Patches, Unpatchable};
+use super::rdpmc::{self, Fault};
+use crate::devices::lock;
+use crate::machine::KICK_SIGNAL;
+use crate::memory::GuestRam;
+use crate::paging::AddressSpace;
+use crate::{kvm, x86};
+
+/// Loading a new interrupt table causes no exit, so the trap is checked when a counter register is
+/// written. Once in this long is enough: a kexec takes longer to reach its first RDPMC.
+const TRAP_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+pub struct VcpuCounters {
+    pmu: VirtualPmu,
+    shared: Arc<VmCounters>,
+    ram: GuestRam,
+    interrupt: OverflowInterrupt,
+    /// A copy of the VM's, so that an access takes no lock. A miss refreshes it.
+    patches: Patches,
+    trap_checked: Option<Instant>,
+}
+
+impl VcpuCounters {
+    /// Call this on the vCPU's own thread.
+    pub fn new(
+        shared: Arc<VmCounters>,
+        ram: GuestRam,
+        vcpu: &mut VcpuFd,
+        index: u8,
+    ) -> Result<Self> {
+        let tsc_khz = NonZeroU32::new(vcpu.get_tsc_khz().unwrap_or(0))
+            .context("KVM does not know the rate of this host's time-stamp counter")?;
+        let pmu = VirtualPmu::new(&shared.plan, KICK_SIGNAL as i32, tsc_khz)
+            .context("cannot set up the counters")?;
+        vcpu.set_sync_valid_reg(SyncReg::Register);
+        Ok(Self {
+            pmu,
+            interrupt: OverflowInterrupt::new(index, shared.plan.identity.vendor == Vendor::Intel)?,
+            shared,
+            ram,
+            patches: Patches::default(),
+            trap_checked: None,
+        })
+    }
+
+    pub fn read_msr(&mut self, vcpu: &mut VcpuFd, msr: u32) {
+        let value = match self.pmu.read_msr(msr) {
+            Access::Done(value) => Some(value),
+            // The filter also sends us RDPMC's operands, which are real MSRs anywhere else.
+            Access::NotMine if self.is_rewritten(vcpu.sync_regs_mut().regs.rip) => {
+                self.pmu.rdpmc(msr, 0)
+            }
+            Access::NotMine | Access::Fault => None,
+        };
+        kvm::answer_msr_exit(vcpu, value);
+    }
+
+    pub fn write_msr(&mut self, vcpu: &mut VcpuFd, msr: u32, value: u64) -> Result<()> {
+        let now = Instant::now();
+        if self
+            .trap_checked
+            .is_none_or(|then| now - then >= TRAP_CHECK_INTERVAL)
+        {
+            self.trap_checked = Some(now);
+            self.arm_trap(vcpu)?;
+        }
+        let accepted = self.pmu.write_msr(msr, value) == Access::Done(());
+        kvm::answer_msr_exit(vcpu, accepted.then_some(value));
+        Ok(())
+    }
+
+    /// Handles a write to the trap's port. One that is not the trap is ignored.
+    pub fn trap(&mut self, vcpu: &mut VcpuFd) -> Result<()> {
+        let mut special = vcpu.get_sregs()?;
+        let mut registers = vcpu.sync_regs_mut().regs;
+        if self.patches.handler_at(registers.rip).is_none() {
+            self.refresh_patches();
+        }
+        let (Some(handler), Some(space), 0) = (
+            self.patches.handler_at(registers.rip),
+            AddressSpace::of(&self.ram, &special),
+            special.ss.dpl,
+        ) else {
+            self.pmu.retire_instruction(special.ss.dpl);
+            return Ok(());
+        };
+
+        // The local copy would miss a site that another vCPU has just rewritten.
+        let fault = Fault::inspect(&space, &special, registers.rsp, &self.patches).or_else(|| {
+            Fault::inspect(&space, &special, registers.rsp, &lock(&self.shared.patches))
+        });
+        let operand = (registers.rcx & 0xffff_ffff) as u32;
+        let value = (fault.as_ref().filter(|fault| fault.is_rdpmc()))
+            .and_then(|fault| self.pmu.rdpmc(operand, fault.privilege_level()));
+        match fault {
+            Some(fault) if value.is_some() || !fault.is_rdpmc() => {
+                if let Some(site) = fault
+                    .kernel_site()
+                    .filter(|_| Patches::can_rewrite(handler))
+                {
+                    lock(&self.shared.patches).rewrite(&space, handler.address, site);
+                }
+                if fault.unwind(value, &mut registers, &mut special) {
+                    vcpu.sync_regs_mut().sregs = special;
+                    vcpu.set_sync_dirty_reg(SyncReg::SystemRegister);
+                }
+                if fault.is_single_stepped() {
+                    raise_single_step(vcpu)?;
+                }
+            }
+            _ => {
+                rdpmc::enter_handler(&space, handler.address, handler.displaced, &mut registers);
+                self.pmu.retire_instruction(0);
+            }
+        }
+        vcpu.sync_regs_mut().regs = registers;
+        vcpu.set_sync_dirty_reg(SyncReg::Register);
+        Ok(())
+    }
+
+    /// Counts a device access, which the processor did not retire.
+    pub fn device_accessed(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        if self.pmu.counts_instructions() {
+            self.pmu.retire_instruction(vcpu.get_sregs()?.ss.dpl);
+        }
+        Ok(())
+    }
+
+    pub fn wake(&mut self) {
+        self.pmu.wake();
+    }
+
+    /// Call this before each entry to the guest.
+    pub fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        (self.pmu).deliver_interrupt(|| self.interrupt.send(&self.shared.vm, vcpu))?;
+        while let Some(incident) = self.pmu.take_incident() {
+            self.shared
+                .reporter
+                .report(incident, incident.affects_results());
+        }
+        Ok(())
+    }
+
+    fn is_rewritten(&mut self, site: u64) -> bool {
+        self.patches.is_rewritten(site) || self.refresh_patches().is_rewritten(site)
+    }
+
+    fn refresh_patches(&mut self) -> &Patches {
+        let current = lock(&self.shared.patches);
+        if self.patches != *current {
+            self.patches.clone_from(&current);
+        }
+        &self.patches
+    }
+
+    fn arm_trap(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        let special = vcpu.get_sregs()?;
+        let armed = AddressSpace::of(&self.ram, &special)
+            .ok_or(Unpatchable::NotLongMode)
+            .and_then(|space| lock(&self.shared.patches).arm(&space, &special));
+        self.refresh_patches();
+        if let Err(reason) = armed {
+            let cause = match reason {
+                Unpatchable::NotLongMode => "it is not a 64-bit kernel",
+                Unpatchable::UnknownCode => {
+                    "its general-protection handler starts with unknown code"
+                }
+            };
+            let text = format!(
+                "RDPMC will fault in this guest, because {cause}. \
+                 Use a 64-bit Linux kernel, or set vpmc.backend=kvm"
+            );
+            self.shared.reporter.report(text, true);
+        }
+        Ok(())
+    }
+}
+
+fn raise_single_step(vcpu: &mut VcpuFd) -> Result<()> {
+    let mut debug = vcpu.get_debug_regs()?;
+    debug.dr6 = debug.dr6 & !x86::DR6_BREAKPOINTS_HIT | x86::DR6_SINGLE_STEP;
+    vcpu.set_debug_regs(&debug)?;
+
+    let mut events = vcpu.get_vcpu_events()?;
+    // With no flags set, KVM leaves alone an NMI that another vCPU may have sent meanwhile.
+    events.flags = 0;
+    events.exception.injected = 1;
+    events.exception.nr = x86::DEBUG_VECTOR;
+    events.exception.has_error_code = 0;
+    // KVM applies this block after the registers, whose write would discard the exception.
+    vcpu.sync_regs_mut().events = events;
+    vcpu.set_sync_dirty_reg(SyncReg::VcpuEvents);
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! The guest's devices, and the buses that lead to them.
+
+pub mod power;
+pub mod serial;
+pub mod test_bench;
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Registers that a vCPU reaches by port or by memory address.
+pub trait Device: Send {
+    /// `data` arrives filled with ones, which is what an absent register reads as.
+    fn read(&mut self, _offset: u64, _data: &mut [u8]) {}
+    fn write(&mut self, _offset: u64, _data: &[u8]) {}
+}
+
+type SharedDevice = Arc<Mutex<dyn Device>>;
+
+#[derive(Default)]
+pub struct Bus(Vec<(Range<u64>, SharedDevice)>);
+
+impl Bus {
+    pub fn attach(&mut self, start: impl Into<u64>, length: u64, device: SharedDevice) {
+        let start = start.into();
+        self.0.push((start..start + length, device));
+    }
+
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        data.fill(0xff);
+        if let Some((offset, mut device)) = self.find(address) {
+            device.read(offset, data);
+        }
+    }
+
+    pub fn write(&self, address: u64, data: &[u8]) {
+        if let Some((offset, mut device)) = self.find(address) {
+            device.write(offset, data);
+        }
+    }
+
+    fn find(&self, address: u64) -> Option<(u64, MutexGuard<'_, dyn Device + 'static>)> {
+        let (range, device) = self.0.iter().find(|(range, _)| range.contains(&address))?;
+        Some((address - range.start, lock(device)))
+    }
+}
+
+pub fn shared<T>(device: T) -> Arc<Mutex<T>> {
+    Arc::new(Mutex::new(device))
+}
+
+/// A thread that panics ends the VM, and the others must still get as far as seeing that.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

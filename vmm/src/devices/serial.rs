@@ -1,0 +1,123 @@
+//! The first serial port, with input that waits until the guest is listening.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Write};
+
+use acpi_tables::aml;
+use anyhow::anyhow;
+use vm_superio::Trigger;
+use vm_superio::serial::{Error, NoEvents, Serial};
+use vmm_sys_util::eventfd::EventFd;
+
+use super::Device;
+use crate::boot::acpi;
+use crate::machine::{Ending, Outcome};
+
+pub const PORT: u16 = 0x3f8;
+pub const PORT_COUNT: u8 = 8;
+pub const IRQ: u32 = 4;
+
+const INTERRUPT_ENABLE: u8 = 1;
+const LINE_CONTROL: u8 = 3;
+const MODEM_CONTROL: u8 = 4;
+const DATA_READY_INTERRUPT: u8 = 1 << 0;
+const DIVISOR_LATCH: u8 = 1 << 7;
+const REQUEST_TO_SEND: u8 = 1 << 1;
+const LOOPBACK: u8 = 1 << 4;
+
+struct Irq(EventFd);
+
+impl Trigger for Irq {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+pub struct SerialPort {
+    uart: Serial<Irq, NoEvents, Box<dyn Write + Send>>,
+    backlog: VecDeque<u8>,
+    /// Signalled when the guest has taken the whole backlog.
+    drained: EventFd,
+    ending: Ending,
+}
+
+impl SerialPort {
+    pub fn new(irq: EventFd, output: Box<dyn Write + Send>, ending: Ending) -> io::Result<Self> {
+        Ok(Self {
+            uart: Serial::new(Irq(irq), output),
+            backlog: VecDeque::new(),
+            drained: EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?,
+            ending,
+        })
+    }
+
+    /// Without a legacy interrupt controller, Linux learns the port's interrupt only from ACPI.
+    pub fn acpi_description() -> Vec<u8> {
+        let ports = aml::IO::new(PORT, PORT, 1, PORT_COUNT);
+        let interrupt = aml::Interrupt::new(true, true, false, false, IRQ);
+        let resources = aml::ResourceTemplate::new(vec![&interrupt, &ports]);
+        acpi::encode(&aml::Device::new(
+            "_SB_.COM1".into(),
+            vec![
+                &aml::Name::new("_HID".into(), &aml::EISAName::new("PNP0501")),
+                &aml::Name::new("_CRS".into(), &resources),
+            ],
+        ))
+    }
+
+    pub fn drained_event(&self) -> io::Result<EventFd> {
+        self.drained.try_clone()
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
+    pub fn send_to_guest(&mut self, bytes: &[u8]) {
+        self.backlog.extend(bytes);
+        self.feed();
+    }
+
+    /// Linux empties the receiver while it sets the port up, and raises RTS only afterwards.
+    fn guest_is_listening(&mut self) -> bool {
+        self.uart.read(LINE_CONTROL) & DIVISOR_LATCH == 0
+            && self.uart.read(INTERRUPT_ENABLE) & DATA_READY_INTERRUPT != 0
+            && self.uart.read(MODEM_CONTROL) & (REQUEST_TO_SEND | LOOPBACK) == REQUEST_TO_SEND
+    }
+
+    fn feed(&mut self) {
+        if self.backlog.is_empty() || !self.guest_is_listening() {
+            return;
+        }
+        // The only failure is a full receiver, and the guest's next read brings us back here.
+        if let Ok(taken) = self.uart.enqueue_raw_bytes(self.backlog.as_slices().0) {
+            self.backlog.drain(..taken);
+        }
+        if self.backlog.is_empty() {
+            let _ = self.drained.write(1);
+        }
+    }
+}
+
+impl Device for SerialPort {
+    fn read(&mut self, offset: u64, data: &mut [u8]) {
+        for byte in data {
+            *byte = self.uart.read(offset.to_le_bytes()[0]);
+        }
+        self.feed();
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) {
+        for &byte in data {
+            if let Err(Error::IOError(error)) = self.uart.write(offset.to_le_bytes()[0], byte) {
+                self.ending.finish(match error.kind() {
+                    ErrorKind::BrokenPipe => Ok(Outcome::Signalled(libc::SIGPIPE)),
+                    _ => Err(anyhow!("cannot write the guest's console output: {error}")),
+                });
+            }
+        }
+        self.feed();
+    }
+}

@@ -1,0 +1,59 @@
+//! The two QEMU devices that bare-metal test suites expect. Only Multiboot guests get them.
+
+use super::{Bus, Device, shared};
+use crate::machine::{Ending, Outcome};
+
+const EXIT_PORT: u16 = 0xf4;
+/// A 16-bit key is written here, and its value is read byte by byte from the next port.
+const FIRMWARE_CONFIG_PORT: u16 = 0x510;
+const KEY_RAM_SIZE: u16 = 0x03;
+const KEY_CPUS: u16 = 0x05;
+const KEY_MAX_CPUS: u16 = 0x0f;
+
+pub fn attach(ports: &mut Bus, ram_size: u64, vcpus: u8, ending: &Ending) {
+    ports.attach(EXIT_PORT, 1, shared(Exit(ending.clone())));
+    let config = FirmwareConfig {
+        ram_size,
+        vcpus,
+        unread: 0,
+    };
+    ports.attach(FIRMWARE_CONFIG_PORT, 2, shared(config));
+}
+
+struct Exit(Ending);
+
+impl Device for Exit {
+    fn write(&mut self, _: u64, data: &[u8]) {
+        if let [status, high @ ..] = data {
+            // A failure must not turn into success by losing its high bits.
+            let fits = high.iter().all(|&byte| byte == 0);
+            let status = if fits { *status } else { u8::MAX };
+            self.0.finish(Ok(Outcome::Exited(status)));
+        }
+    }
+}
+
+struct FirmwareConfig {
+    ram_size: u64,
+    vcpus: u8,
+    unread: u64,
+}
+
+impl Device for FirmwareConfig {
+    fn read(&mut self, _: u64, data: &mut [u8]) {
+        for byte in data {
+            *byte = self.unread.to_le_bytes()[0];
+            self.unread >>= 8;
+        }
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) {
+        if let (0, &[low, high]) = (offset, data) {
+            self.unread = match u16::from_le_bytes([low, high]) {
+                KEY_RAM_SIZE => self.ram_size,
+                KEY_CPUS | KEY_MAX_CPUS => self.vcpus.into(),
+                _ => 0,
+            };
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! A vCPU's thread: run the guest, handle its exit, and run it again.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use kvm_ioctls::{VcpuExit, VcpuFd};
+
+use super::kick::Kickable;
+use super::{Ending, Pinned};
+use crate::counters::{TRAP_PORT, VcpuCounters, VmCounters};
+use crate::devices::{Bus, power};
+use crate::memory::GuestRam;
+
+/// What the vCPUs of one VM share.
+pub struct Board {
+    pub ram: GuestRam,
+    pub ports: Bus,
+    pub mmio: Bus,
+    pub host_cpus: Vec<usize>,
+    pub ending: Ending,
+}
+
+pub struct Vcpu {
+    pub index: u8,
+    pub fd: VcpuFd,
+    pub counters: Option<Arc<VmCounters>>,
+}
+
+impl Vcpu {
+    /// Runs until the VM is over, on a thread that does nothing else.
+    pub fn run(self, board: &Board) -> Result<()> {
+        let _pinned = Pinned::to(&board.host_cpus)?;
+        let mut vcpu = Kickable::new(self.fd);
+        let mut counters = (self.counters)
+            .map(|shared| VcpuCounters::new(shared, board.ram.clone(), &mut vcpu, self.index))
+            .transpose()?;
+        while !board.ending.is_over() {
+            run_once(&mut vcpu, counters.as_mut(), board)?;
+            if let Some(counters) = &mut counters {
+                counters.before_entry(&vcpu)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn run_once(vcpu: &mut Kickable, counters: Option<&mut VcpuCounters>, board: &Board) -> Result<()> {
+    let exit = match vcpu.run() {
+        Ok(exit) => exit,
+        // The second is how KVM says that this vCPU has been started by another.
+        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
+            vcpu.acknowledge_kick();
+            if let Some(counters) = counters {
+                counters.wake();
+            }
+            return Ok(());
+        }
+        Err(error) => return Err(error).context("KVM cannot run the guest"),
+    };
+    match (exit, counters) {
+        (VcpuExit::X86Rdmsr(access), Some(counters)) => {
+            let msr = access.index;
+            counters.read_msr(vcpu, msr);
+        }
+        (VcpuExit::X86Wrmsr(access), Some(counters)) => {
+            let (msr, value) = (access.index, access.data);
+            counters.write_msr(vcpu, msr, value)?;
+        }
+        (VcpuExit::IoOut(port, _), Some(counters)) if port == u16::from(TRAP_PORT) => {
+            counters.trap(vcpu)?
+        }
+        (VcpuExit::Shutdown, _) => board
+            .ending
+            .finish(Ok(power::after_triple_fault(&board.ram))),
+        (exit, counters) => {
+            access_device(exit, board)?;
+            if let Some(counters) = counters {
+                counters.device_accessed(vcpu)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn access_device(exit: VcpuExit, board: &Board) -> Result<()> {
+    match exit {
+        VcpuExit::IoIn(port, data) => board.ports.read(port.into(), data),
+        VcpuExit::IoOut(port, data) => board.ports.write(port.into(), data),
+        VcpuExit::MmioRead(address, data) => board.mmio.read(address, data),
+        VcpuExit::MmioWrite(address, data) => board.mmio.write(address, data),
+        VcpuExit::InternalError => bail!(
+            "the guest did something that KVM cannot emulate, such as running outside its memory; \
+             check that the kernel is meant for an x86-64 PC"
+        ),
+        VcpuExit::FailEntry(reason, _) => {
+            bail!("the processor refused to enter the guest, with reason {reason:#x}")
+        }
+        other => bail!("KVM stopped the guest unexpectedly: {other:?}"),
+    }
+    Ok(())
+}

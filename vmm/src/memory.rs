@@ -1,0 +1,87 @@
+//! Guest memory, and where everything lies in it.
+
+use anyhow::{Context, Result};
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::{GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion};
+
+/// The bitmap records what the VMM writes, which KVM's dirty log does not see.
+pub type GuestRam = GuestMemoryMmap<AtomicBitmap>;
+
+pub const MIB: u64 = 1 << 20;
+pub const PAGE_SIZE: u64 = 4096;
+
+/// Guest-physical addresses.
+pub mod layout {
+    use super::MIB;
+
+    /// The BIOS data area's word that says what kind of reboot is under way.
+    pub const REBOOT_FLAG: u64 = 0x472;
+    pub const GDT: u64 = 0x500;
+    /// Linux's zero page, or the Multiboot information.
+    pub const BOOT_INFORMATION: u64 = 0x7000;
+    pub const BOOT_STACK_TOP: u64 = 0x9000;
+    pub const PAGE_TABLES: u64 = 0x9000;
+    pub const COMMAND_LINE: u64 = 0x2_0000;
+    pub const CONVENTIONAL_END: u64 = 0x9_fc00;
+    /// Kernels search for the root pointer from here.
+    pub const ACPI_TABLES: u64 = 0xe_0000;
+    pub const RESET_VECTOR: u64 = 0xf_fff0;
+    pub const EXTENDED_START: u64 = MIB;
+    /// From here to 4 GiB there are devices and no RAM.
+    pub const DEVICE_GAP: u64 = 3072 * MIB;
+    pub const IO_APIC: u32 = 0xfec0_0000;
+    pub const LOCAL_APIC: u32 = 0xfee0_0000;
+    /// Three pages that KVM needs on older Intel processors.
+    pub const KVM_TSS: usize = 0xfffb_d000;
+    pub const HIGH_RAM: u64 = 4096 * MIB;
+}
+
+pub fn allocate(mib: u64) -> Result<GuestRam> {
+    let low = (mib * MIB).min(layout::DEVICE_GAP);
+    let ranges = [(0, low), (layout::HIGH_RAM, mib * MIB - low)]
+        .into_iter()
+        .filter(|&(_, size)| size > 0)
+        .map(|(start, size)| Ok((GuestAddress(start), usize::try_from(size)?)))
+        .collect::<Result<Vec<_>>>()?;
+    GuestRam::from_ranges(&ranges).with_context(|| {
+        format!("cannot reserve {mib} MiB for the guest; lower --memory or memsize")
+    })
+}
+
+/// The end of the RAM that starts at address 0.
+pub fn low_end(ram: &GuestRam) -> u64 {
+    ram.iter().next().map_or(0, GuestMemoryRegion::len)
+}
+
+/// The start and size of each range that a kernel may use as it likes.
+pub fn usable_ranges(ram: &GuestRam) -> Vec<(u64, u64)> {
+    let extended = low_end(ram).saturating_sub(layout::EXTENDED_START);
+    let high = ram.iter().skip(1);
+    [
+        (0, layout::CONVENTIONAL_END),
+        (layout::EXTENDED_START, extended),
+    ]
+    .into_iter()
+    .chain(high.map(|region| (region.start_addr().0, region.len())))
+    .collect()
+}
+
+/// Gives `ram` to the guest. Whatever runs one of its vCPUs must hold a clone of `ram`.
+#[allow(unsafe_code, reason = "KVM takes guest memory by its raw address")]
+pub fn attach(vm: &VmFd, ram: &GuestRam) -> Result<()> {
+    for (slot, region) in (0..).zip(ram.iter()) {
+        let description = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr().expose_provenance() as u64,
+        };
+        // SAFETY: the regions do not overlap, and stay mapped for as long as a vCPU can run.
+        unsafe { vm.set_user_memory_region(description) }
+            .context("KVM will not take this much guest memory; lower --memory or memsize")?;
+    }
+    Ok(())
+}
