@@ -1,1 +1,2 @@
 //! Tests that run pmcvm against real guests.
+mod hosts;

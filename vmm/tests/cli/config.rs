@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
+use system_tests::Output;
 
-use crate::{Desk, Outcome, resaved};
+use crate::{Desk, resaved};
 
 const WORKSTATION: &str = r#"#!/usr/bin/vmware
 displayName = "Café |22#1|22"  # a comment
@@ -33,7 +34,7 @@ scsi0:2.redo =
 .encoding = "UTF-8"
 "#;
 
-fn config(content: impl AsRef<[u8]>, flags: &str) -> Outcome {
+fn config(content: impl AsRef<[u8]>, flags: &str) -> Output {
     let desk = Desk::new();
     desk.write("vm/a.vmx", content);
     desk.run(format!("config vm/a.vmx --json {flags}").trim())
@@ -254,4 +255,14 @@ fn other_kinds_of_file_are_told_apart() {
         .run("config /dev/zero")
         .exits(2)
         .says(&["larger than 1 MiB"]);
+}
+
+#[test]
+fn run_fails_with_a_status_that_no_guest_command_has() {
+    let desk = Desk::new();
+    desk.run("run --bogus").exits(125).says(&["--bogus"]);
+    desk.run("run --set memsize=lots")
+        .exits(125)
+        .says(&["memsize"]);
+    desk.run("run --help").exits(0).prints(&["Examples:"]);
 }

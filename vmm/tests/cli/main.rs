@@ -8,18 +8,11 @@ mod dumps;
 use std::fs;
 use std::process::Command;
 
-use serde_json::Value;
+use system_tests::Output;
 use tempfile::TempDir;
 
 /// A working directory in which to write files and run `pmcvm`.
 struct Desk(TempDir);
-
-#[derive(Debug)]
-struct Outcome {
-    status: i32,
-    stdout: String,
-    stderr: String,
-}
 
 impl Desk {
     fn new() -> Self {
@@ -32,53 +25,25 @@ impl Desk {
         fs::write(path, content).unwrap();
     }
 
-    /// The arguments are split at spaces.
-    fn run(&self, arguments: &str) -> Outcome {
+    /// The arguments are split at spaces. Runs of spaces in the report, which align it, become one.
+    fn run(&self, arguments: &str) -> Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_pmcvm"));
         let output = command
             .args(arguments.split(' '))
             .current_dir(&self.0)
             .output()
             .unwrap();
-        Outcome {
+        let report = String::from_utf8(output.stdout).unwrap();
+        Output {
+            name: arguments.to_owned(),
             status: output.status.code().expect("pmcvm died of a signal"),
-            stdout: String::from_utf8(output.stdout).unwrap(),
+            stdout: report
+                .split(' ')
+                .filter(|word| !word.is_empty())
+                .collect::<Vec<_>>()
+                .join(" "),
             stderr: String::from_utf8(output.stderr).unwrap(),
         }
-    }
-}
-
-impl Outcome {
-    #[track_caller]
-    fn exits(self, status: i32) -> Self {
-        assert_eq!(self.status, status, "{self:#?}");
-        self
-    }
-
-    /// Each part is on standard error.
-    #[track_caller]
-    fn says(self, parts: &[&str]) -> Self {
-        assert!(
-            parts.iter().all(|part| self.stderr.contains(part)),
-            "expected {parts:?} in {self:#?}"
-        );
-        self
-    }
-
-    /// Each part is on standard output, where any run of spaces counts as one.
-    #[track_caller]
-    fn prints(self, parts: &[&str]) -> Self {
-        let text = self.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(
-            parts.iter().all(|part| text.contains(part)),
-            "expected {parts:?} in {self:#?}"
-        );
-        self
-    }
-
-    #[track_caller]
-    fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
     }
 }
 
