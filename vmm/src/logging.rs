@@ -12,6 +12,13 @@ impl Log for StandardError {
     }
 
     fn log(&self, record: &Record) {
+        // Libraries log what a guest does wrong, as often as it likes.
+        let is_ours = ["pmcvm", "vpmc"]
+            .iter()
+            .any(|name| record.target().starts_with(name));
+        if !is_ours && log::max_level() < Level::Debug {
+            return;
+        }
         let label = match record.level() {
             Level::Warn => "warning: ",
             Level::Debug | Level::Trace => "debug: ",

@@ -2,19 +2,25 @@
 
 mod boot;
 mod cli;
+mod command;
+mod compression;
 mod config;
 mod console;
 mod counters;
 mod cpuid;
 mod devices;
+mod disk;
+mod guest;
 mod host;
 mod input;
+mod kernel;
 mod kvm;
 mod logging;
 mod machine;
 mod memory;
 mod paging;
 mod segment;
+mod share;
 mod x86;
 
 fn main() -> std::process::ExitCode {

@@ -31,6 +31,7 @@ pub mod layout {
     pub const EXTENDED_START: u64 = MIB;
     /// From here to 4 GiB there are devices and no RAM.
     pub const DEVICE_GAP: u64 = 3072 * MIB;
+    pub const VIRTIO: u32 = 0xd000_0000;
     pub const IO_APIC: u32 = 0xfec0_0000;
     pub const LOCAL_APIC: u32 = 0xfee0_0000;
     /// Three pages that KVM needs on older Intel processors.

@@ -4,6 +4,7 @@ mod baseline;
 mod check;
 mod config;
 mod describe;
+mod generate;
 mod host;
 mod run;
 mod settings;
@@ -25,6 +26,7 @@ const FAILURE: u8 = 2;
 
 const EXAMPLES: &str = "\
 Examples:
+  pmcvm run -- perf stat ./app                     Count a command in a guest
   pmcvm run --kernel bzImage --initrd initrd.img   Boot a guest with counters
   pmcvm config vm.vmx                              Show the settings in effect
   pmcvm host                                       Show what this host can offer
@@ -44,6 +46,8 @@ enum Verb {
     Host(host::Args),
     Check(check::Args),
     Baseline(baseline::Args),
+    Completions(generate::Completions),
+    Manual(generate::Manual),
 }
 
 impl Verb {
@@ -54,6 +58,8 @@ impl Verb {
             Self::Host(args) => host::execute(&args),
             Self::Check(args) => check::execute(&args),
             Self::Baseline(args) => baseline::execute(&args),
+            Self::Completions(args) => generate::completions(&args),
+            Self::Manual(args) => generate::manual(&args),
         }
     }
 }

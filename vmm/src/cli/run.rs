@@ -3,26 +3,30 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::settings::SettingsArgs;
-use crate::boot::{Image, Kernel};
+use crate::guest::Guest;
 use crate::machine::{Blueprint, Machine, Outcome};
-use crate::{console, host, kvm};
+use crate::{command, host, kvm};
 
 const TIMED_OUT: u8 = 124;
 const KILLED_BY_SIGNAL: u8 = 128;
 
 const EXAMPLES: &str = "\
 Examples:
+  pmcvm run -- perf stat ./app
+  pmcvm run --rw . -- perf record -g ./app && perf report
+  pmcvm run --disk debian.raw
   pmcvm run --kernel bzImage --initrd initrd.img
   pmcvm run vm.vmx --freeze-mode vcpu --cpus 2
   pmcvm run vm.vmx --set vpmc.model=intel --append quiet --timeout 60
 
-Exit status: 0 when the guest powers off or reboots, 124 after --timeout, 125 if the VM
-cannot start or the guest panics, and 128 + N after signal N.";
+Exit status: the command's own, or 0 when a guest with no command powers off or reboots;
+123 if the VM stops before the command ends; 124 after --timeout; 125 if the VM cannot
+start or the guest panics; 126, 127 and 128 + N as in a shell.";
 
-/// Boot a guest with performance counters
+/// Run a command, or boot a system, in a guest with performance counters
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -31,21 +35,14 @@ pub struct Args {
     /// Stop the VM after this many seconds
     #[arg(long, value_name = "S", value_parser = seconds)]
     timeout: Option<Duration>,
+    #[command(flatten)]
+    command: command::Args,
 }
 
 pub fn execute(args: &Args) -> Result<ExitCode> {
     let config = args.settings.load()?;
     config.refuse_evc()?;
-    let path = (config.kernel.as_ref())
-        .context("there is no kernel to boot; give --kernel or boot.kernel")?;
-    let kernel = Kernel::new(Image::open("kernel", path)?)?;
-    let initrd = (config.initrd.as_ref())
-        .map(|path| Image::open("initrd", path))
-        .transpose()?;
-    ensure!(
-        initrd.is_some() || kernel.is_multiboot(),
-        "the guest has no files to run; give --initrd or boot.initrd"
-    );
+    let guest = Guest::prepare(&config, &args.command)?;
 
     let kvm = kvm::open()?;
     let plan = host::plan_for(&config)?;
@@ -57,11 +54,7 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
         strict: config.strict,
         timeout: args.timeout,
     };
-    let mut machine = Machine::new(&kvm, blueprint)?;
-    let port = machine.add_serial_port(console::Output::new()?)?;
-    machine.load(kernel, initrd, &config.boot_args)?;
-    machine.subscribe(console::Input::new(port, machine.ending().clone())?);
-    exit_status(machine.run()?).map(ExitCode::from)
+    exit_status(guest.run(Machine::new(&kvm, blueprint)?)?).map(ExitCode::from)
 }
 
 fn exit_status(outcome: Outcome) -> Result<u8> {

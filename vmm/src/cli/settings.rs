@@ -34,7 +34,7 @@ pub struct SettingsArgs {
     /// The VM's settings; flags win over them
     #[arg(value_name = "FILE.vmx")]
     file: Option<PathBuf>,
-    /// The kernel to boot
+    /// The kernel to boot: a path, or an installed release [default: the running one]
     #[arg(long, value_name = "KERNEL")]
     kernel: Option<String>,
     /// The initramfs to boot with

@@ -29,6 +29,16 @@ pub struct RawTerminal(());
 impl RawTerminal {
     /// Gives `None` if standard input is not a terminal, or belongs to another job.
     pub fn enter() -> Result<Option<Self>> {
+        // Other programs in a pipeline, and bare-metal guests, end their lines with a bare newline.
+        Self::enter_keeping(OutputFlags::OPOST | OutputFlags::ONLCR)
+    }
+
+    /// For output that has already been through a terminal in the guest.
+    pub fn enter_transparent() -> Result<Option<Self>> {
+        Self::enter_keeping(OutputFlags::empty())
+    }
+
+    fn enter_keeping(kept: OutputFlags) -> Result<Option<Self>> {
         let input = io::stdin();
         if !input.is_terminal() || tcgetpgrp(&input).is_ok_and(|owner| owner != getpgrp()) {
             return Ok(None);
@@ -42,9 +52,8 @@ impl RawTerminal {
             unsafe { sigaction(signal, &action) }?;
         }
 
-        let output = modes.output_flags & (OutputFlags::OPOST | OutputFlags::ONLCR);
+        let output = modes.output_flags & kept;
         cfmakeraw(&mut modes);
-        // Other programs in a pipeline, and bare-metal guests, end their lines with a bare newline.
         modes.output_flags |= output;
         tcsetattr(&input, SetArg::TCSANOW, &modes).context("cannot set up the terminal")?;
         Ok(Some(Self(())))

@@ -3,6 +3,7 @@
 pub mod power;
 pub mod serial;
 pub mod test_bench;
+pub mod virtio;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

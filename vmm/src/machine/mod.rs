@@ -4,6 +4,7 @@ mod ending;
 mod kick;
 mod pinned;
 mod vcpu;
+mod virtio;
 mod watchdog;
 
 use std::io::Write;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result, anyhow};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::{Kvm, VmFd};
 use nix::sys::pthread::pthread_kill;
+use nix::sys::signal::Signal;
 use vmm_sys_util::eventfd::EventFd;
 use vpmc::Plan;
 
@@ -57,6 +59,7 @@ pub struct Machine {
     vcpus: Vec<Vcpu>,
     counters: Counters,
     events: EventManager<Box<dyn MutEventSubscriber>>,
+    watchdog: Watchdog,
     /// The AML for each device so far.
     descriptions: Vec<u8>,
     memory_mib: u64,
@@ -66,8 +69,7 @@ impl Machine {
     /// From here on the signals that end a process end the VM instead, once it runs.
     pub fn new(kvm: &Kvm, blueprint: Blueprint) -> Result<Self> {
         let ending = Ending::new()?;
-        let mut events = EventManager::<Box<dyn MutEventSubscriber>>::new()?;
-        events.add_subscriber(Box::new(Watchdog::new(blueprint.timeout, ending.clone())?));
+        let watchdog = Watchdog::new(blueprint.timeout, ending.clone())?;
         kick::install_handler()?;
 
         let vm = Arc::new(
@@ -106,7 +108,8 @@ impl Machine {
             },
             vcpus,
             counters,
-            events,
+            events: EventManager::new()?,
+            watchdog,
             descriptions: Vec::new(),
             memory_mib: blueprint.memory_mib,
         })
@@ -119,6 +122,11 @@ impl Machine {
     /// Has `subscriber` served on the main thread while the VM runs, and dropped when it ends.
     pub fn subscribe(&mut self, subscriber: impl MutEventSubscriber + 'static) {
         self.events.add_subscriber(Box::new(subscriber));
+    }
+
+    /// Offers `take` each signal first. One that it declines has its usual effect.
+    pub fn intercept_signals(&mut self, take: impl FnMut(Signal) -> bool + 'static) {
+        self.watchdog.interceptor = Box::new(take);
     }
 
     pub fn add_serial_port(
@@ -154,6 +162,7 @@ impl Machine {
     }
 
     pub fn run(mut self) -> Result<Outcome> {
+        self.events.add_subscriber(Box::new(self.watchdog));
         let board = Arc::new(self.board);
         let (alive, all_gone) = mpsc::channel::<()>();
         let mut threads = Vec::new();

@@ -31,28 +31,31 @@ pub struct Watchdog {
     timer: TimerFd,
     limit: Duration,
     ending: Ending,
+    pub interceptor: Box<dyn FnMut(Signal) -> bool>,
 }
 
 impl Watchdog {
     /// Call this before any thread is started, so that they all inherit the blocked signals.
     pub fn new(limit: Option<Duration>, ending: Ending) -> Result<Self> {
-        let terminating: SigSet = TERMINATING
+        let watched: SigSet = TERMINATING
             .into_iter()
+            .chain([Signal::SIGWINCH])
             .filter(|&signal| !is_ignored(signal))
             .collect();
-        terminating.thread_block()?;
+        watched.thread_block()?;
         let mut timer = TimerFd::new()?;
         if let Some(limit) = limit {
             timer.reset(limit, None)?;
         }
         Ok(Self {
             signals: SignalFd::with_flags(
-                &terminating,
+                &watched,
                 SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
             )?,
             timer,
             limit: limit.unwrap_or_default(),
             ending,
+            interceptor: Box::new(|_| false),
         })
     }
 }
@@ -81,8 +84,12 @@ impl MutEventSubscriber for Watchdog {
     fn process(&mut self, events: Events, _: &mut EventOps) {
         if events.fd() == self.timer.as_raw_fd() {
             self.ending.finish(Ok(Outcome::TimedOut(self.limit)));
-        } else if let Ok(Some(signal)) = self.signals.read_signal() {
-            (self.ending).finish(Ok(Outcome::Signalled(signal.ssi_signo.cast_signed())));
+        } else if let Ok(Some(received)) = self.signals.read_signal()
+            && let Ok(signal) = Signal::try_from(received.ssi_signo.cast_signed())
+            && !(self.interceptor)(signal)
+            && TERMINATING.contains(&signal)
+        {
+            self.ending.finish(Ok(Outcome::Signalled(signal as i32)));
         }
     }
 }

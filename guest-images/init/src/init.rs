@@ -1,0 +1,61 @@
+//! The first process of a guest that has no initrd of its own. It loads the kernel's virtio modules,
+//! then runs a command on the host's files or starts the system on a disk.
+//!
+//! It uses no C library: a static one may not be installed, and would be unpacked on every boot.
+
+#![no_std]
+#![no_main]
+
+extern crate alloc;
+
+mod child;
+mod disk;
+mod failure;
+mod host_files;
+mod relay;
+mod runtime;
+mod sys;
+
+use core::convert::Infallible;
+
+use pmcvm_protocol::job::{Command, JOB_PATH, Job, Task};
+
+use failure::{Context, Result};
+use sys::{Errno, Fd};
+
+fn main(start: runtime::StartUp) -> ! {
+    let job = sys::read_file(JOB_PATH).ok();
+    let job = job.as_deref().and_then(Job::decode).expect("a job");
+    let Err(failure) = prepare(&job).and_then(|()| match &job.task {
+        Task::Run(command) => run(command),
+        Task::Boot(root) => disk::boot(root, start),
+    });
+    failure.print();
+    if matches!(job.task, Task::Run(_)) {
+        // The host knows that the command has not ended, so spare the user a kernel panic's trace.
+        sys::restart();
+    }
+    sys::exit(1)
+}
+
+fn prepare(job: &Job) -> Result {
+    sys::mount(c"dev", c"/dev", c"devtmpfs", sys::MS_NOSUID, c"").context("mount", c"/dev")?;
+    for path in &job.modules {
+        let module = Fd::open(path, sys::O_RDONLY).context("open", path)?;
+        match module.load_module() {
+            Ok(()) | Err(Errno::EXISTS) => {}
+            error => error.context("load the module", path)?,
+        }
+        sys::unlink(path).context("remove", path)?;
+    }
+    Ok(())
+}
+
+fn run(command: &Command) -> Result<Infallible> {
+    let scratch = host_files::enter(command)?;
+    let mut channel = relay::Channel::open()?;
+    let child = child::spawn(command)?;
+    let status = relay::relay(&mut channel, child)?;
+    sys::sync();
+    channel.finish(status, &scratch, &command.directory)
+}

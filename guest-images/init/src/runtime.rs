@@ -1,0 +1,150 @@
+//! What a C library would provide: the entry point, a heap and the memory routines.
+
+#![allow(unsafe_code, reason = "there is nothing underneath to build on")]
+
+use alloc::format;
+use core::alloc::{GlobalAlloc, Layout};
+use core::arch::{global_asm, naked_asm};
+use core::ffi::{CStr, c_char};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use core::{ptr, slice};
+
+use crate::failure::Failure;
+use crate::sys;
+
+/// The stack as the kernel set it up: a count, the arguments, a null, the environment, a null.
+#[repr(transparent)]
+pub struct StartUp(*const usize);
+
+impl StartUp {
+    pub fn arguments(&self) -> impl Iterator<Item = &'static CStr> {
+        self.strings(1)
+    }
+
+    pub fn environment(&self) -> impl Iterator<Item = &'static CStr> {
+        self.strings(self.arguments().count() + 2)
+    }
+
+    fn strings(&self, first: usize) -> impl Iterator<Item = &'static CStr> {
+        (first..).map_while(|index| {
+            // SAFETY: both lists end with a null, and their strings live as long as the process.
+            unsafe {
+                let text = *self.0.add(index).cast::<*const c_char>();
+                (!text.is_null()).then(|| CStr::from_ptr(text))
+            }
+        })
+    }
+}
+
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+extern "C" fn _start() -> ! {
+    extern "C" fn enter(start: StartUp) -> ! {
+        crate::main(start)
+    }
+    naked_asm!("mov rdi, rsp", "call {}", sym enter)
+}
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    Failure(format!("{info}")).print();
+    sys::exit(1)
+}
+
+/// Hands out a zeroed region from its start, and takes back only the latest block. That is enough
+/// because the relay, which may run for days, reuses its buffers.
+struct Heap {
+    used: AtomicUsize,
+}
+
+const HEAP_SIZE: usize = 64 << 20;
+static mut ARENA: [u8; HEAP_SIZE] = [0; HEAP_SIZE];
+
+#[global_allocator]
+static HEAP: Heap = Heap {
+    used: AtomicUsize::new(0),
+};
+
+// SAFETY: blocks are aligned, lie inside the arena and do not overlap. There is only one thread.
+unsafe impl GlobalAlloc for Heap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let arena = (&raw mut ARENA).cast::<u8>();
+        let address = (arena.addr() + self.used.load(Relaxed)).next_multiple_of(layout.align());
+        let end = address - arena.addr() + layout.size();
+        if end > HEAP_SIZE {
+            return ptr::null_mut();
+        }
+        self.used.store(end, Relaxed);
+        arena.with_addr(address)
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let start = block.addr() - (&raw const ARENA).addr();
+        if start + layout.size() == self.used.load(Relaxed) {
+            self.used.store(start, Relaxed);
+        }
+    }
+}
+
+/// # Safety
+/// Both blocks are `count` bytes long.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn memcmp(left: *const u8, right: *const u8, count: usize) -> i32 {
+    // SAFETY: as the caller promises.
+    let (left, right) = unsafe {
+        (
+            slice::from_raw_parts(left, count),
+            slice::from_raw_parts(right, count),
+        )
+    };
+    let unlike = left.iter().zip(right).find(|(left, right)| left != right);
+    unlike.map_or(0, |(&left, &right)| i32::from(left) - i32::from(right))
+}
+
+// In assembly, because the compiler would turn the same loops in Rust into calls to themselves.
+global_asm!(
+    ".globl memcpy, memmove, memset, bcmp, strlen, rust_eh_personality, _Unwind_Resume",
+    "memmove:",
+    "    mov rax, rdi",
+    "    sub rax, rsi",
+    "    cmp rax, rdx",
+    "    jae memcpy",
+    "    mov rax, rdi",
+    "    lea rdi, [rdi + rdx - 1]",
+    "    lea rsi, [rsi + rdx - 1]",
+    "    mov rcx, rdx",
+    "    std",
+    "    rep movsb",
+    "    cld",
+    "    ret",
+    "memcpy:",
+    "    mov rax, rdi",
+    "    mov rcx, rdx",
+    "    shr rcx, 3",
+    "    rep movsq",
+    "    mov ecx, edx",
+    "    and ecx, 7",
+    "    rep movsb",
+    "    ret",
+    "memset:",
+    "    mov r8, rdi",
+    "    mov eax, esi",
+    "    mov rcx, rdx",
+    "    rep stosb",
+    "    mov rax, r8",
+    "    ret",
+    "bcmp:",
+    "    jmp {memcmp}",
+    "strlen:",
+    "    xor eax, eax",
+    "    mov rcx, -1",
+    "    repne scasb",
+    "    mov rax, -2",
+    "    sub rax, rcx",
+    "    ret",
+    // The precompiled `alloc` names these two, but nothing ever unwinds.
+    "rust_eh_personality:",
+    "_Unwind_Resume:",
+    "    ud2",
+    memcmp = sym memcmp,
+);

@@ -1,0 +1,123 @@
+//! The init's instructions.
+
+use alloc::ffi::CString;
+use alloc::vec::Vec;
+use core::ffi::CStr;
+
+use crate::wire::{Wire, wire_struct};
+
+/// Where the initramfs holds the encoded job.
+pub const JOB_PATH: &CStr = c"/job";
+/// The virtio-fs tag of the host's root directory.
+pub const ROOT_TAG: &CStr = c"root";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Job {
+    /// Files in the initramfs, in the order of loading.
+    pub modules: Vec<CString>,
+    pub task: Task,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Task {
+    Run(Command),
+    Boot(RootDisk),
+}
+
+wire_struct! {
+    /// A command on the host's files, with what it inherits from its caller.
+    Command {
+        arguments: Vec<CString>,
+        environment: Vec<CString>,
+        directory: CString,
+        user: u32,
+        group: u32,
+        other_groups: Vec<u32>,
+        umask: u32,
+        limits: Vec<Limit>,
+        host_name: CString,
+        writable: Vec<Share>,
+        /// Block devices that the user may open.
+        disks: Vec<CString>,
+        terminal: Option<Terminal>,
+        /// Standard error is the same file as standard output, so their order matters.
+        error_joins_output: bool,
+    }
+}
+
+wire_struct! {
+    /// The arguments of `setrlimit`.
+    Limit {
+        resource: u32,
+        soft: u64,
+        hard: u64,
+    }
+}
+
+wire_struct! {
+    /// A virtio-fs device and where to mount it.
+    Share {
+        tag: CString,
+        path: CString,
+    }
+}
+
+wire_struct! {
+    /// A pseudo-terminal, and which standard streams use it in place of a pipe.
+    Terminal {
+        input: bool,
+        output: bool,
+        error: bool,
+        size: WindowSize,
+        /// The kernel's `struct termios`.
+        modes: Vec<u8>,
+    }
+}
+
+wire_struct! {
+    #[derive(Copy)]
+    WindowSize {
+        rows: u16,
+        columns: u16,
+    }
+}
+
+wire_struct! {
+    /// A system on a disk, as the kernel's `root`, `rootfstype`, `rootflags`, `ro` and `init` name it.
+    RootDisk {
+        /// With none, the first disk or partition that holds `init`.
+        device: Option<CString>,
+        file_system: CString,
+        options: CString,
+        read_only: bool,
+        init: CString,
+    }
+}
+
+impl Job {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.modules.put(&mut out);
+        matches!(self.task, Task::Run(_)).put(&mut out);
+        match &self.task {
+            Task::Run(command) => command.put(&mut out),
+            Task::Boot(disk) => disk.put(&mut out),
+        }
+        out
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let input = &mut bytes;
+        let modules = Wire::take(input)?;
+        let task = if bool::take(input)? {
+            Task::Run(Wire::take(input)?)
+        } else {
+            Task::Boot(Wire::take(input)?)
+        };
+        Some(Self { modules, task })
+    }
+}
+
+#[cfg(test)]
+#[path = "job_test.rs"]
+mod tests;

@@ -1,0 +1,93 @@
+//! `pmcvm run -- COMMAND`: a guest that runs one command on the host's files.
+//!
+//! The guest gets a channel for the command's streams, the host's root directory read-only, and one
+//! more share for each `--rw`. `guest-images/init` is the other half.
+
+mod boot_log;
+mod job;
+mod session;
+mod streams;
+mod terminal;
+
+use std::ffi::{CString, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use pmcvm_protocol::job::{self as wire, ROOT_TAG};
+
+pub use session::Session;
+
+use crate::devices::virtio::{Channel, Device, FileSystem};
+use crate::share::{Access, Share};
+
+/// These come before the user's own, which win. Mitigations and all else that shapes a measurement
+/// stay as the distribution has them.
+pub const KERNEL_ARGS: [&str; 5] = [
+    // The watchdog would hold a counter.
+    "nmi_watchdog=0",
+    // There is no PCI bus to probe.
+    "pci=off",
+    // The self-tests of the kernel's ciphers, and of an entropy source that only FIPS mode uses.
+    "cryptomgr.notests",
+    "initcall_blacklist=jent_mod_init",
+    // Protecting the kernel's data ends with an audit of every page table.
+    "rodata=off",
+];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Running a command")]
+#[group(id = "on_host_files")]
+pub struct Args {
+    /// Let the command's writes in this directory reach the host; may be repeated
+    #[arg(long = "rw", value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+    pub writable: Vec<PathBuf>,
+    /// Show the guest kernel's messages on standard error
+    #[arg(long)]
+    pub boot_log: bool,
+    /// What to run on the host's files [default: a shell, if there is nothing else to boot]
+    #[arg(last = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+/// All that a machine needs to run the command.
+pub struct Prepared {
+    pub job: wire::Command,
+    /// The init expects these before any other virtio device.
+    pub devices: Vec<Box<dyn Device>>,
+    pub session: Session,
+}
+
+pub fn prepare(args: &Args, disk_count: usize) -> Result<Prepared> {
+    let root = Share::new(Path::new("/"), Access::ReadOnly)?;
+    let mut job = job::describe(&args.command, root.umask())?;
+    // A share holds a descriptor for each file that the guest has in its cache.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
+
+    let (channel, host_end) = Channel::new()?;
+    let root = FileSystem::new(ROOT_TAG.to_bytes(), root);
+    let mut devices: Vec<Box<dyn Device>> = vec![Box::new(channel), Box::new(root)];
+    for (number, path) in job::writable_directories(&args.writable)?
+        .iter()
+        .enumerate()
+    {
+        let (tag, share) = (format!("rw{number}"), Share::new(path, Access::ReadWrite)?);
+        devices.push(Box::new(FileSystem::new(tag.as_bytes(), share)));
+        let (tag, path) = (CString::new(tag)?, job::c_string(path)?);
+        job.writable.push(wire::Share { tag, path });
+    }
+    for letter in ('a'..='z').take(disk_count) {
+        job.disks.push(CString::new(format!("/dev/vd{letter}"))?);
+    }
+    let session = Session {
+        channel: host_end,
+        takes_keyboard: job.terminal.as_ref().is_some_and(|terminal| terminal.input),
+        shows_boot_log: args.boot_log,
+    };
+    Ok(Prepared {
+        job,
+        devices,
+        session,
+    })
+}

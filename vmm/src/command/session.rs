@@ -1,0 +1,177 @@
+//! Stands in for the command on the host while its machine runs: signals, terminal and status.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use nix::sys::signal::Signal;
+use pmcvm_protocol::message::ToGuest;
+
+use super::boot_log::BootLog;
+use super::streams::{self, Outbox, Report, Streams};
+use super::terminal;
+use crate::console::RawTerminal;
+use crate::devices::{lock, shared};
+use crate::machine::{Machine, Outcome};
+
+const STOPPED_EARLY: u8 = 123;
+/// How many requests to end the command may ignore before the next one stops the VM. It takes two,
+/// because `timeout` signals both its child and its group.
+const PATIENCE: u32 = 2;
+/// For output that is on its way when the VM fails, in case nobody reads it.
+const LONGEST_WAIT_FOR_OUTPUT: Duration = Duration::from_secs(1);
+
+pub struct Session {
+    pub(super) channel: UnixStream,
+    pub(super) takes_keyboard: bool,
+    pub(super) shows_boot_log: bool,
+}
+
+#[derive(Default)]
+struct Progress {
+    started: bool,
+    raw_terminal: Option<RawTerminal>,
+}
+
+impl Session {
+    /// `load` puts the kernel in the machine, once that has its console.
+    pub fn run(
+        self,
+        mut machine: Machine,
+        load: impl FnOnce(&mut Machine) -> Result<()>,
+    ) -> Result<Outcome> {
+        let boot_log = BootLog::default();
+        if self.shows_boot_log {
+            machine.add_serial_port(io::stderr())?;
+        } else {
+            machine.add_serial_port(boot_log.clone())?;
+        }
+        load(&mut machine)?;
+
+        let (outbox, progress) = (Outbox::new(&self.channel)?, shared(Progress::default()));
+        machine.intercept_signals(forward_signals(outbox.clone(), Arc::clone(&progress)));
+        let reports = self.start_relay(&machine, outbox, Arc::clone(&progress))?;
+        let outcome = machine.run();
+        let report = reports.recv_timeout(LONGEST_WAIT_FOR_OUTPUT);
+        let Progress { started, .. } = std::mem::take(&mut *lock(&progress));
+
+        let outcome = outcome?;
+        if let Ok(report) = report {
+            return conclude(&report).map(Outcome::Exited);
+        }
+        if !matches!(outcome, Outcome::Signalled(_) | Outcome::Stopped) {
+            _ = io::stderr().write_all(boot_log.text().as_bytes());
+        }
+        match (outcome, boot_log.init_failure()) {
+            (_, Some(cause)) => bail!("the guest could not run the command: {cause}"),
+            (Outcome::PoweredOff | Outcome::Rebooted, _) if !started => {
+                bail!("the guest ended before the command began; --boot-log shows why")
+            }
+            (Outcome::PoweredOff | Outcome::Rebooted | Outcome::Stopped, _) => {
+                log::error!("the VM stopped before the command had ended");
+                Ok(Outcome::Exited(STOPPED_EARLY))
+            }
+            _ => Ok(outcome),
+        }
+    }
+
+    /// Carries the streams on a thread that ends the machine when the command ends.
+    fn start_relay(
+        self,
+        machine: &Machine,
+        outbox: Outbox,
+        progress: Arc<Mutex<Progress>>,
+    ) -> Result<mpsc::Receiver<Report>> {
+        let own = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned().map(File::from);
+        let streams = Streams {
+            input: Some(own(&io::stdin())?).filter(|_| !terminal::input_is_out_of_reach()),
+            output: own(&io::stdout())?,
+            error: own(&io::stderr())?,
+        };
+        let (ending, (reporter, reports)) = (machine.ending().clone(), mpsc::channel());
+        let relay = move || {
+            let on_start = || {
+                let mut progress = lock(&progress);
+                progress.started = true;
+                // Until now Ctrl-C was ours, to stop a guest that does not boot.
+                if self.takes_keyboard && !ending.is_over() {
+                    match RawTerminal::enter_transparent() {
+                        Ok(terminal) => progress.raw_terminal = terminal,
+                        Err(error) => ending.finish(Err(error)),
+                    }
+                }
+                send_window_size(&outbox);
+            };
+            match streams::relay(self.channel, &outbox, streams, on_start) {
+                Ok(Some(report)) => {
+                    let outcome = Outcome::Exited(report.status);
+                    _ = reporter.send(report);
+                    ending.finish(Ok(outcome));
+                }
+                Ok(None) => {}
+                Err(error) => ending.finish(Err(error)),
+            }
+        };
+        thread::Builder::new().name("output".into()).spawn(relay)?;
+        Ok(reports)
+    }
+}
+
+/// Passes our signals to the command. Returns false for one that should stop the VM instead.
+fn forward_signals(outbox: Outbox, progress: Arc<Mutex<Progress>>) -> impl FnMut(Signal) -> bool {
+    let mut requests_to_end = 0;
+    move |signal| {
+        if !lock(&progress).started {
+            return false;
+        }
+        match signal {
+            Signal::SIGWINCH => send_window_size(&outbox),
+            Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP if requests_to_end == PATIENCE => {
+                return false;
+            }
+            Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP => {
+                requests_to_end += 1;
+                outbox.send(ToGuest::Signal(signal as u8));
+            }
+            Signal::SIGQUIT | Signal::SIGUSR1 | Signal::SIGUSR2 => {
+                outbox.send(ToGuest::Signal(signal as u8));
+            }
+            _ => return false,
+        }
+        true
+    }
+}
+
+fn send_window_size(outbox: &Outbox) {
+    if let Some(size) = terminal::size() {
+        outbox.send(ToGuest::Resize(size));
+    }
+}
+
+/// Tells the user what the command could not, and returns our exit status.
+fn conclude(report: &Report) -> Result<u8> {
+    if !report.discarded.is_empty() {
+        let others = if report.more_discarded {
+            " and more"
+        } else {
+            ""
+        };
+        log::warn!(
+            "what the command wrote in the working directory was thrown away: {}{others}. \
+             Add `--rw .` to keep it.",
+            report.discarded.join(", ")
+        );
+    }
+    if report.out_of_memory {
+        log::warn!("the guest ran out of memory and killed a process. Raise --memory.");
+    }
+    if let Some(cause) = &report.output_lost {
+        bail!("cannot write the command's {cause}");
+    }
+    Ok(report.status)
+}

@@ -1,0 +1,55 @@
+//! Virtio 1 devices on the MMIO transport.
+//!
+//! A [`Device`] only serves queues. [`Transport`] gives it registers, an interrupt and a thread of
+//! its own, so that a slow host file holds up neither a vCPU nor another device.
+
+mod block;
+mod channel;
+mod fs;
+mod queues;
+mod registers;
+#[cfg(test)]
+mod test_driver;
+mod transport;
+
+use std::os::fd::BorrowedFd;
+
+pub use block::Block;
+pub use channel::Channel;
+pub use fs::FileSystem;
+use queues::Queues;
+pub use transport::Transport;
+
+/// What a driver can learn about a device. It never changes.
+pub struct Description {
+    kind: u32,
+    /// The features of this kind of device. The transport adds its own.
+    features: u64,
+    queue_count: usize,
+    queue_size: u16,
+    config: Vec<u8>,
+}
+
+pub trait Device: Send {
+    fn describe(&self) -> Description;
+
+    /// Works on the queues, and leaves no request half done.
+    fn serve(&mut self, queues: &mut Queues) -> Result<(), BrokenQueue>;
+
+    /// Forgets what the driver has set up.
+    fn reset(&mut self) {}
+
+    /// A host file that calls for [`Device::serve`] whenever it turns readable or writable.
+    fn backend(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+/// The driver broke the rules in a way that no request's status can express.
+#[derive(Debug, thiserror::Error)]
+pub enum BrokenQueue {
+    #[error(transparent)]
+    Ring(#[from] virtio_queue::Error),
+    #[error("a request's buffers are too short or outside the guest's memory")]
+    Request,
+}

@@ -1,0 +1,201 @@
+//! The MMIO transport: a device's window of registers, its two eventfds and its thread.
+//!
+//! The thread holds one lock for a whole turn of work, and no request outlives a turn. So between
+//! turns, [`Registers`] and the interrupt status are all the state that a disk has.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Once};
+use std::{panic, thread};
+
+use anyhow::anyhow;
+use virtio_bindings::virtio_mmio::{
+    VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING, VIRTIO_MMIO_INTERRUPT_ACK,
+    VIRTIO_MMIO_INTERRUPT_STATUS, VIRTIO_MMIO_QUEUE_NOTIFY, VIRTIO_MMIO_STATUS,
+};
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::registers::Registers;
+use super::{Description, Device, Queues};
+use crate::devices::{self, lock};
+use crate::machine::Ending;
+use crate::memory::GuestRam;
+
+pub struct Transport {
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    description: Description,
+    memory: GuestRam,
+    notification: EventFd,
+    interrupt: EventFd,
+    /// Outside the lock, so that the guest's interrupt handler never waits for the host's I/O.
+    interrupt_status: AtomicU32,
+    stopping: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    registers: Registers,
+    device: Box<dyn Device>,
+}
+
+impl Transport {
+    /// The register that the driver writes to announce requests.
+    pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+
+    pub fn new(device: Box<dyn Device>, memory: GuestRam, ending: Ending) -> io::Result<Self> {
+        let notification = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?;
+        let wake_ups = Epoll::new()?;
+        let watch = |file, events| {
+            let event = EpollEvent::new(events | EventSet::EDGE_TRIGGERED, 0);
+            wake_ups.ctl(ControlOperation::Add, file, event)
+        };
+        // Every write to an eventfd is an edge, so it never has to be read.
+        watch(notification.as_raw_fd(), EventSet::IN)?;
+        if let Some(backend) = device.backend() {
+            watch(backend.as_raw_fd(), EventSet::IN | EventSet::OUT)?;
+        }
+
+        let description = device.describe();
+        let registers = Registers::new(&description);
+        let shared = Arc::new(Shared {
+            description,
+            memory,
+            notification,
+            interrupt: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
+            interrupt_status: AtomicU32::new(0),
+            stopping: AtomicBool::new(false),
+            state: Mutex::new(State { registers, device }),
+        });
+        let worker = Arc::clone(&shared);
+        thread::Builder::new()
+            .name("virtio".into())
+            .spawn(move || {
+                if panic::catch_unwind(panic::AssertUnwindSafe(|| worker.work(&wake_ups))).is_err()
+                {
+                    ending.finish(Err(anyhow!("a bug in pmcvm stopped a virtio device")));
+                }
+            })?;
+        Ok(Self { shared })
+    }
+
+    /// For an ioeventfd at [`Self::NOTIFY_OFFSET`].
+    pub fn notification(&self) -> &EventFd {
+        &self.shared.notification
+    }
+
+    /// For an edge-triggered irqfd.
+    pub fn interrupt(&self) -> &EventFd {
+        &self.shared.interrupt
+    }
+}
+
+impl devices::Device for Transport {
+    fn read(&mut self, offset: u64, data: &mut [u8]) {
+        let shared = &self.shared;
+        data.fill(0);
+        match u32::try_from(offset) {
+            Ok(offset @ VIRTIO_MMIO_CONFIG..) => {
+                let config = shared.description.config.iter();
+                let config = config.skip((offset - VIRTIO_MMIO_CONFIG) as usize);
+                data.iter_mut()
+                    .zip(config)
+                    .for_each(|(to, from)| *to = *from);
+            }
+            Ok(register) if data.len() == 4 => {
+                let value = match register {
+                    VIRTIO_MMIO_INTERRUPT_STATUS => shared.interrupt_status.load(SeqCst),
+                    _ => lock(&shared.state)
+                        .registers
+                        .read(&shared.description, register),
+                };
+                data.copy_from_slice(&value.to_le_bytes());
+            }
+            _ => {}
+        }
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) {
+        let shared = &self.shared;
+        let (Ok(register), Ok(value)) = (u32::try_from(offset), data.try_into()) else {
+            return;
+        };
+        let value = u32::from_le_bytes(value);
+        match register {
+            VIRTIO_MMIO_INTERRUPT_ACK => _ = shared.interrupt_status.fetch_and(!value, SeqCst),
+            VIRTIO_MMIO_QUEUE_NOTIFY => shared.wake(),
+            _ => {
+                let mut state = lock(&shared.state);
+                state.registers.write(&shared.description, register, value);
+                if register == VIRTIO_MMIO_STATUS && value == 0 {
+                    state.device.reset();
+                    shared.interrupt_status.store(0, SeqCst);
+                } else if register == VIRTIO_MMIO_STATUS && state.registers.is_live() {
+                    // The driver may have filled its queues already.
+                    shared.wake();
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Transport {
+    /// Does not wait for the thread, which may hang on a host file system that no longer answers.
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.wake();
+    }
+}
+
+impl Shared {
+    fn wake(&self) {
+        // Fails only after 2^64 writes.
+        _ = self.notification.write(1);
+    }
+
+    fn raise(&self, cause: u32) {
+        self.interrupt_status.fetch_or(cause, SeqCst);
+        _ = self.interrupt.write(1);
+    }
+
+    fn work(&self, wake_ups: &Epoll) {
+        while !self.stopping.load(SeqCst) {
+            if !self.take_turn() {
+                // A signal only brings an idle turn.
+                _ = wake_ups.wait(-1, &mut [EpollEvent::default(); 2]);
+            }
+        }
+    }
+
+    /// Returns whether work is left.
+    fn take_turn(&self) -> bool {
+        let State { registers, device } = &mut *lock(&self.state);
+        if !registers.is_live() {
+            return false;
+        }
+        let features = registers.driver_features;
+        let mut queues = Queues::new(&self.memory, features, &mut registers.queues);
+        let outcome = device.serve(&mut queues);
+        let end = queues.end_turn();
+        if end.interrupt_due {
+            self.raise(VIRTIO_MMIO_INT_VRING);
+        }
+        if let Err(cause) = outcome {
+            static REPORT: Once = Once::new();
+            REPORT.call_once(|| {
+                log::warn!("a virtio device has stopped until its driver resets it: {cause}");
+            });
+            registers.demand_reset();
+            self.raise(VIRTIO_MMIO_INT_CONFIG);
+        }
+        end.more_to_do
+    }
+}
+
+#[cfg(test)]
+#[path = "transport_test.rs"]
+mod tests;

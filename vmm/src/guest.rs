@@ -1,0 +1,114 @@
+//! Decides what a VM boots, and opens all of it before the VM exists.
+//!
+//! | Given | The guest runs |
+//! |---|---|
+//! | A command, or nothing else to boot | The command or a shell, on the host's files |
+//! | An initrd or a Multiboot kernel | That, with the serial console on our streams |
+//! | Only disks | The system on them, started by our init, with the same console |
+
+use std::fs::File;
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use pmcvm_protocol::job::Task;
+
+use crate::boot::{Image, Kernel};
+use crate::command::{self, Session};
+use crate::config::Config;
+use crate::console;
+use crate::devices::virtio::{Block, Device};
+use crate::disk::Disk;
+use crate::kernel::{KernelFile, initramfs, unpacked};
+use crate::machine::{Machine, Outcome};
+
+pub struct Guest {
+    kernel: Kernel,
+    initrd: Option<Image>,
+    args: String,
+    devices: Vec<Box<dyn Device>>,
+    session: Option<Session>,
+}
+
+impl Guest {
+    pub fn prepare(config: &Config, request: &command::Args) -> Result<Self> {
+        let file = KernelFile::find(config.kernel.as_deref())?;
+        let mut guest = Self {
+            kernel: kernel_in(file.file.try_clone()?, &file)?,
+            initrd: None,
+            args: config.boot_args.clone(),
+            devices: Vec::new(),
+            session: None,
+        };
+        for (number, disk) in config.disks.iter().enumerate() {
+            let disk = Block::new(Disk::open(&disk.path)?, number);
+            guest.devices.push(Box::new(disk));
+        }
+
+        let (has_disks, is_multiboot) = (!config.disks.is_empty(), guest.kernel.is_multiboot());
+        if !request.command.is_empty() || !(has_disks || is_multiboot || config.initrd.is_some()) {
+            return guest.with_command(config, request, &file);
+        }
+        ensure!(
+            request.writable.is_empty(),
+            "--rw is for a command on the host's files, and this guest boots its own. \
+             Add `-- COMMAND`, or leave --rw out."
+        );
+        if let Some(path) = &config.initrd {
+            guest.initrd = Some(Image::open("initrd", path)?);
+            if has_disks && !is_multiboot {
+                guest.args.insert_str(0, "root=/dev/vda ");
+            }
+        } else if !is_multiboot {
+            let root = initramfs::root_disk(&guest.args)?;
+            guest.initrd = Some(our_initramfs(&file, Task::Boot(root))?);
+        }
+        Ok(guest)
+    }
+
+    fn with_command(
+        mut self,
+        config: &Config,
+        request: &command::Args,
+        file: &KernelFile,
+    ) -> Result<Self> {
+        if config.initrd.is_some() {
+            log::warn!("the initrd is not used, because the command runs on the host's files");
+        }
+        let mut prepared = command::prepare(request, config.disks.len())?;
+        prepared.devices.append(&mut self.devices);
+        let quiet = if request.boot_log { "" } else { "quiet " };
+        Ok(Self {
+            initrd: Some(our_initramfs(file, Task::Run(prepared.job))?),
+            kernel: unpacked::cached(file).map_or(Ok(self.kernel), |copy| kernel_in(copy, file))?,
+            args: format!("{quiet}{} {}", command::KERNEL_ARGS.join(" "), self.args),
+            devices: prepared.devices,
+            session: Some(prepared.session),
+        })
+    }
+
+    pub fn run(self, mut machine: Machine) -> Result<Outcome> {
+        machine.add_virtio_devices(self.devices)?;
+        let load = |machine: &mut Machine| machine.load(self.kernel, self.initrd, &self.args);
+        if let Some(session) = self.session {
+            return session.run(machine, load);
+        }
+        let port = machine.add_serial_port(console::Output::new()?)?;
+        load(&mut machine)?;
+        machine.subscribe(console::Input::new(port, machine.ending().clone())?);
+        machine.run()
+    }
+}
+
+fn kernel_in(image: File, origin: &KernelFile) -> Result<Kernel> {
+    Kernel::new(Image::new(
+        image,
+        format!("the kernel {}", origin.path.display()),
+    )?)
+}
+
+fn our_initramfs(kernel: &KernelFile, task: Task) -> Result<Image> {
+    let mut file = File::from(memfd_create("initramfs", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(&initramfs::build(kernel, task)?)?;
+    Image::new(file, "its modules".into())
+}

@@ -1,0 +1,138 @@
+//! The initramfs that is made at start-up: our init, its job, and the modules that the job needs.
+
+use std::ffi::CString;
+
+use anyhow::{Result, bail};
+use pmcvm_protocol::job::{JOB_PATH, Job, RootDisk, Task};
+
+use super::KernelFile;
+use super::modules::{Need, Tree};
+
+const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+
+const fn need(module: &'static str, option: &'static str) -> Need<'static> {
+    let option = Some(option);
+    Need { module, option }
+}
+
+const TRANSPORT: Need = need("virtio_mmio", "CONFIG_VIRTIO_MMIO");
+const DISKS: Need = need("virtio_blk", "CONFIG_VIRTIO_BLK");
+const HOST_FILES: [Need; 3] = [
+    need("virtio_console", "CONFIG_VIRTIO_CONSOLE"),
+    need("virtiofs", "CONFIG_VIRTIO_FS"),
+    need("overlay", "CONFIG_OVERLAY_FS"),
+];
+/// File systems ask for this checksum by name as they mount, so it is not among their dependencies.
+const CHECKSUM: Need = Need {
+    module: "crc32c_generic",
+    option: None,
+};
+
+pub fn build(kernel: &KernelFile, task: Task) -> Result<Vec<u8>> {
+    let mut needs = vec![TRANSPORT];
+    match &task {
+        Task::Run(command) => {
+            needs.extend(HOST_FILES);
+            needs.extend((!command.disks.is_empty()).then_some(DISKS));
+        }
+        Task::Boot(root) => {
+            let module = match root.file_system.to_str()? {
+                "ext2" | "ext3" => "ext4",
+                other => other,
+            };
+            let option = Some("that file system");
+            needs.extend([DISKS, CHECKSUM, Need { module, option }]);
+        }
+    }
+    let release = kernel.release()?;
+    let modules = match Tree::find(&kernel.path, &release)? {
+        Some(tree) => tree.resolve(&needs)?,
+        None => {
+            log::warn!(
+                "found no modules for the kernel {release}, so it must have these built in: {}. \
+                 Otherwise put them in /lib/modules/{release}, or in lib/modules/{release} beside it.",
+                (needs.iter().filter(|need| need.option.is_some()))
+                    .map(|need| need.module)
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            );
+            Vec::new()
+        }
+    };
+
+    let mut archive = Archive::default();
+    archive.add(b"init", libc::S_IFREG | 0o755, INIT);
+    archive.add(b"dev", libc::S_IFDIR | 0o755, &[]);
+    archive.add(b"dev/console", libc::S_IFCHR | 0o600, &[]);
+    let mut job = Job {
+        modules: Vec::new(),
+        task,
+    };
+    for module in modules {
+        let path = format!("{}.ko", module.name);
+        archive.add(path.as_bytes(), libc::S_IFREG | 0o600, &module.image);
+        job.modules.push(CString::new(path)?);
+    }
+    archive.add(JOB_PATH.to_bytes(), libc::S_IFREG | 0o600, &job.encode());
+    archive.add(b"TRAILER!!!", 0, &[]);
+    Ok(archive.0)
+}
+
+/// The root file system that a kernel command line asks for. As in Linux, the last value wins.
+pub fn root_disk(command_line: &str) -> Result<RootDisk> {
+    let words = || {
+        command_line
+            .split_whitespace()
+            .take_while(|&word| word != "--")
+    };
+    let value = |key| words().filter_map(|word| word.strip_prefix(key)).last();
+    let device = value("root=");
+    if let Some(device) = device.filter(|device| !device.starts_with("/dev/vd")) {
+        bail!(
+            "root={device} cannot be found without the system's own --initrd. Leave it out to have \
+             the root found for you, or name a virtio disk such as /dev/vda1."
+        );
+    }
+    Ok(RootDisk {
+        device: device.map(CString::new).transpose()?,
+        file_system: CString::new(value("rootfstype=").unwrap_or("ext4"))?,
+        options: CString::new(value("rootflags=").unwrap_or_default())?,
+        read_only: words().filter(|word| ["ro", "rw"].contains(word)).last() == Some("ro"),
+        init: CString::new(value("init=").unwrap_or("/sbin/init"))?,
+    })
+}
+
+/// See Linux's Documentation/driver-api/early-userspace/buffer-format.rst.
+#[derive(Default)]
+struct Archive(Vec<u8>);
+
+impl Archive {
+    fn add(&mut self, name: &[u8], mode: u32, content: &[u8]) {
+        // The only device node is the console, and other files ignore the number.
+        let (major, minor) = (5, 1);
+        let (size, name_size) = (content.len(), name.len() + 1);
+        let fields = [
+            0,
+            mode as usize,
+            0,
+            0,
+            1,
+            0,
+            size,
+            0,
+            0,
+            major,
+            minor,
+            name_size,
+            0,
+        ];
+        let header = fields.map(|field| format!("{field:08x}")).concat();
+        for part in [
+            &[b"070701", header.as_bytes(), name, b"\0"].concat(),
+            content,
+        ] {
+            self.0.extend_from_slice(part);
+            self.0.resize(self.0.len().next_multiple_of(4), 0);
+        }
+    }
+}

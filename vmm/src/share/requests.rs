@@ -1,0 +1,337 @@
+//! The FUSE requests that a share serves. Any other gets ENOSYS, after which Linux does without it.
+
+use std::ffi::{CStr, OsStr};
+use std::io::Result;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Once;
+use std::time::Duration;
+
+use fuse_backend_rs::abi::fuse_abi::{CreateIn, stat64, statvfs64};
+use fuse_backend_rs::api::filesystem::{
+    Context, DirEntry, Entry, FileSystem, FsOptions, OpenOptions, SetattrValid, ZeroCopyReader,
+    ZeroCopyWriter,
+};
+use nix::errno::Errno;
+
+use super::{AS_OURSELVES, Access, Share, check_name};
+use crate::devices::lock;
+
+const APPEND: u32 = libc::O_APPEND.cast_unsigned();
+const EXCLUSIVE: u32 = libc::O_EXCL.cast_unsigned();
+/// Other flags are for the guest's own kernel, or, like O_NOATIME, need a privilege on the host.
+const HOST_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
+/// Bounds the buffer that the server allocates.
+const LARGEST_LISTING: u32 = 1 << 20;
+
+type Opened = (Option<u64>, OpenOptions, Option<u32>);
+
+impl Share {
+    fn note_appending(&self, handle: Option<u64>, flags: u32) {
+        let writes = flags.cast_signed() & libc::O_ACCMODE != libc::O_RDONLY;
+        lock(&self.appending).extend(handle.filter(|_| writes && flags & APPEND != 0));
+    }
+}
+
+impl FileSystem for Share {
+    type Inode = u64;
+    type Handle = u64;
+
+    fn init(&self, capable: FsOptions) -> Result<FsOptions> {
+        let common = FsOptions::ASYNC_READ
+            | FsOptions::BIG_WRITES
+            | FsOptions::MAX_PAGES
+            | FsOptions::PARALLEL_DIROPS;
+        let particular = match self.access {
+            // Opening and closing then cost no request.
+            Access::ReadOnly => {
+                FsOptions::ZERO_MESSAGE_OPEN
+                    | FsOptions::ZERO_MESSAGE_OPENDIR
+                    | FsOptions::CACHE_SYMLINKS
+            }
+            Access::ReadWrite => FsOptions::ATOMIC_O_TRUNC | FsOptions::AUTO_INVAL_DATA,
+        };
+        let options = capable & (common | particular);
+        self.files.init(options).map(|_| options)
+    }
+
+    fn lookup(&self, _: &Context, parent: u64, name: &CStr) -> Result<Entry> {
+        check_name(name)?;
+        let found = self.files.lookup(AS_OURSELVES, parent, name);
+        if found
+            .as_ref()
+            .is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE))
+        {
+            static REPORT: Once = Once::new();
+            REPORT.call_once(|| {
+                log::warn!(
+                    "the guest has visited more files than pmcvm may hold open, and now gets errors. \
+                     Raise the limit that `ulimit -Hn` shows."
+                );
+            });
+        }
+        self.admit(found?)
+    }
+
+    fn forget(&self, _: &Context, inode: u64, count: u64) {
+        self.files.forget(AS_OURSELVES, inode, count);
+    }
+
+    fn getattr(&self, _: &Context, inode: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
+        let (mut attr, timeout) = self.files.getattr(AS_OURSELVES, inode, None)?;
+        attr.st_ino = inode;
+        Ok((attr, timeout))
+    }
+
+    fn readlink(&self, _: &Context, inode: u64) -> Result<Vec<u8>> {
+        self.files.readlink(AS_OURSELVES, inode)
+    }
+
+    fn statfs(&self, _: &Context, inode: u64) -> Result<statvfs64> {
+        self.files.statfs(AS_OURSELVES, inode)
+    }
+
+    fn open(&self, _: &Context, inode: u64, flags: u32, _: u32) -> Result<Opened> {
+        if flags & HOST_FLAGS != 0 {
+            self.check_writable()?;
+        }
+        let opened = self
+            .files
+            .open(AS_OURSELVES, inode, flags & HOST_FLAGS, 0)?;
+        self.note_appending(opened.0, flags);
+        Ok(opened)
+    }
+
+    fn read(
+        &self,
+        _: &Context,
+        inode: u64,
+        handle: u64,
+        to: &mut dyn ZeroCopyWriter,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        _: u32,
+    ) -> Result<usize> {
+        self.files
+            .read(AS_OURSELVES, inode, handle, to, size, offset, None, 0)
+    }
+
+    fn release(
+        &self,
+        _: &Context,
+        inode: u64,
+        _: u32,
+        handle: u64,
+        _: bool,
+        _: bool,
+        _: Option<u64>,
+    ) -> Result<()> {
+        lock(&self.appending).remove(&handle);
+        self.files
+            .release(AS_OURSELVES, inode, 0, handle, false, false, None)
+    }
+
+    fn lseek(&self, _: &Context, inode: u64, handle: u64, at: u64, whence: u32) -> Result<u64> {
+        match self.access {
+            // It has no handles to seek in.
+            Access::ReadOnly => Err(Errno::ENOSYS.into()),
+            Access::ReadWrite => self.files.lseek(AS_OURSELVES, inode, handle, at, whence),
+        }
+    }
+
+    fn opendir(&self, _: &Context, inode: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
+        self.files.opendir(AS_OURSELVES, inode, 0)
+    }
+
+    fn readdir(
+        &self,
+        _: &Context,
+        inode: u64,
+        handle: u64,
+        size: u32,
+        offset: u64,
+        add: &mut dyn FnMut(DirEntry) -> Result<usize>,
+    ) -> Result<()> {
+        let size = size.min(LARGEST_LISTING);
+        self.files
+            .readdir(AS_OURSELVES, inode, handle, size, offset, add)
+    }
+
+    fn releasedir(&self, _: &Context, inode: u64, _: u32, handle: u64) -> Result<()> {
+        self.files.releasedir(AS_OURSELVES, inode, 0, handle)
+    }
+
+    fn write(
+        &self,
+        _: &Context,
+        inode: u64,
+        handle: u64,
+        from: &mut dyn ZeroCopyReader,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        from_page_cache: bool,
+        flags: u32,
+        _: u32,
+    ) -> Result<usize> {
+        self.check_writable()?;
+        // The host appends, because the guest's idea of the file's size may be out of date.
+        let appends = !from_page_cache && lock(&self.appending).contains(&handle);
+        let flags = if appends { flags & APPEND } else { 0 };
+        (self.files).write(
+            AS_OURSELVES,
+            inode,
+            handle,
+            from,
+            size,
+            offset,
+            None,
+            false,
+            flags,
+            0,
+        )
+    }
+
+    fn fallocate(
+        &self,
+        _: &Context,
+        inode: u64,
+        handle: u64,
+        mode: u32,
+        offset: u64,
+        length: u64,
+    ) -> Result<()> {
+        self.check_writable()?;
+        self.files
+            .fallocate(AS_OURSELVES, inode, handle, mode, offset, length)
+    }
+
+    fn fsync(&self, _: &Context, inode: u64, only_data: bool, handle: u64) -> Result<()> {
+        self.files.fsync(AS_OURSELVES, inode, only_data, handle)
+    }
+
+    fn fsyncdir(&self, _: &Context, inode: u64, only_data: bool, handle: u64) -> Result<()> {
+        self.files.fsyncdir(AS_OURSELVES, inode, only_data, handle)
+    }
+
+    fn setattr(
+        &self,
+        _: &Context,
+        inode: u64,
+        attr: stat64,
+        handle: Option<u64>,
+        valid: SetattrValid,
+    ) -> Result<(stat64, Duration)> {
+        self.check_writable()?;
+        let (mut attr, timeout) = self
+            .files
+            .setattr(AS_OURSELVES, inode, attr, handle, valid)?;
+        attr.st_ino = inode;
+        Ok((attr, timeout))
+    }
+
+    fn create(
+        &self,
+        _: &Context,
+        parent: u64,
+        name: &CStr,
+        asked: CreateIn,
+    ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
+        self.check_changeable(name)?;
+        // Exclusive, because a file that exists must be admitted before it is opened.
+        let exclusive = CreateIn {
+            flags: asked.flags & HOST_FLAGS | EXCLUSIVE,
+            fuse_flags: 0,
+            ..asked
+        };
+        match self.files.create(AS_OURSELVES, parent, name, exclusive) {
+            Ok((entry, handle, options, _)) => {
+                self.note_appending(handle, asked.flags);
+                let entry = self.admit_new(entry, asked.mode & !asked.umask)?;
+                Ok((entry, handle, options, None))
+            }
+            Err(error)
+                if error.raw_os_error() == Some(libc::EEXIST) && asked.flags & EXCLUSIVE == 0 =>
+            {
+                let entry = self.lookup(AS_OURSELVES, parent, name)?;
+                let (handle, options, _) = self
+                    .open(AS_OURSELVES, entry.inode, asked.flags, 0)
+                    .inspect_err(|_| self.forget(AS_OURSELVES, entry.inode, 1))?;
+                Ok((entry, handle, options, None))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn mkdir(&self, _: &Context, parent: u64, name: &CStr, mode: u32, umask: u32) -> Result<Entry> {
+        self.check_changeable(name)?;
+        let entry = self.files.mkdir(AS_OURSELVES, parent, name, mode, umask)?;
+        self.admit_new(entry, mode & !umask)
+    }
+
+    fn mknod(
+        &self,
+        _: &Context,
+        parent: u64,
+        name: &CStr,
+        mode: u32,
+        _: u32,
+        umask: u32,
+    ) -> Result<Entry> {
+        self.check_changeable(name)?;
+        let mode = mode & !umask;
+        if ![libc::S_IFREG, libc::S_IFIFO, libc::S_IFSOCK].contains(&(mode & libc::S_IFMT)) {
+            return Err(Errno::EPERM.into());
+        }
+        self.admit_new(
+            self.files.mknod(AS_OURSELVES, parent, name, mode, 0, 0)?,
+            mode,
+        )
+    }
+
+    fn symlink(&self, _: &Context, target: &CStr, parent: u64, name: &CStr) -> Result<Entry> {
+        self.check_changeable(name)?;
+        self.admit(self.files.symlink(AS_OURSELVES, target, parent, name)?)
+    }
+
+    fn link(&self, _: &Context, inode: u64, parent: u64, name: &CStr) -> Result<Entry> {
+        self.check_changeable(name)?;
+        // The server's own way, from a descriptor, needs a privilege before Linux 6.10.
+        let directory = self.path_of(parent)?;
+        if !directory.symlink_metadata()?.is_dir() {
+            return Err(Errno::ENOTDIR.into());
+        }
+        let link = directory.join(OsStr::from_bytes(name.to_bytes()));
+        std::fs::hard_link(self.path_of(inode)?, link)?;
+        self.lookup(AS_OURSELVES, parent, name)
+    }
+
+    fn rename(
+        &self,
+        _: &Context,
+        from: u64,
+        old_name: &CStr,
+        to: u64,
+        new_name: &CStr,
+        flags: u32,
+    ) -> Result<()> {
+        self.check_changeable(old_name)?;
+        check_name(new_name)?;
+        // A whiteout is a device node.
+        if flags & libc::RENAME_WHITEOUT != 0 {
+            return Err(Errno::EINVAL.into());
+        }
+        self.files
+            .rename(AS_OURSELVES, from, old_name, to, new_name, flags)
+    }
+
+    fn unlink(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
+        self.check_changeable(name)?;
+        self.files.unlink(AS_OURSELVES, parent, name)
+    }
+
+    fn rmdir(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
+        self.check_changeable(name)?;
+        self.files.rmdir(AS_OURSELVES, parent, name)
+    }
+}

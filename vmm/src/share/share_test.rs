@@ -1,0 +1,238 @@
+//! These requests come straight to the server, as from a guest kernel that checks nothing.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use fuse_backend_rs::abi::fuse_abi::{CreateIn, ROOT_ID};
+use fuse_backend_rs::api::filesystem::{FsOptions, ZeroCopyReader};
+use fuse_backend_rs::file_buf::FileVolatileSlice;
+use fuse_backend_rs::file_traits::FileReadWriteVolatile;
+use tempfile::TempDir;
+use vm_memory::VolatileSlice;
+
+use super::*;
+
+const GUEST: &Context = &Context {
+    uid: 4321,
+    gid: 4321,
+    pid: 1,
+};
+const TRUNCATE: u32 = (libc::O_WRONLY | libc::O_TRUNC).cast_unsigned();
+
+/// `shared/` holds `file`, `directory/`, `private/` and links to `outside/` and `outside/file`.
+struct Host(TempDir);
+
+impl Host {
+    fn new(access: Access) -> (Self, Share) {
+        let host = Self(tempfile::tempdir().unwrap());
+        for directory in ["outside", "shared/directory", "shared/private"] {
+            fs::create_dir_all(host.path(directory)).unwrap();
+        }
+        for file in ["outside/file", "shared/file"] {
+            fs::write(host.path(file), "intact").unwrap();
+        }
+        symlink(host.path("outside"), host.path("shared/to-directory")).unwrap();
+        symlink("../outside/file", host.path("shared/to-file")).unwrap();
+        let private = Private::new(&[host.path("shared/private")]);
+        let share = Share::hiding(&host.path("shared"), access, private).unwrap();
+        share.init(FsOptions::all()).unwrap();
+        (host, share)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Everything about the files in a directory that a change would alter.
+    fn survey(&self, directory: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(directory)).unwrap();
+        let describe = |path: PathBuf| {
+            let it = path.symlink_metadata().unwrap();
+            let facts = (it.mode(), it.nlink(), it.size(), it.mtime(), it.uid());
+            format!("{path:?} {facts:?} {:?}", fs::read(&path).ok())
+        };
+        entries
+            .map(|entry| describe(entry.unwrap().path()))
+            .collect()
+    }
+}
+
+struct Data(Vec<u8>);
+
+impl io::Read for Data {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.as_slice().read(buffer)
+    }
+}
+
+impl ZeroCopyReader for Data {
+    fn read_to(
+        &mut self,
+        to: &mut dyn FileReadWriteVolatile,
+        _: usize,
+        at: u64,
+    ) -> io::Result<usize> {
+        let data = VolatileSlice::from(&mut self.0[..]);
+        to.write_at_volatile(FileVolatileSlice::from_volatile_slice(&data), at)
+    }
+}
+
+fn find(share: &Share, name: &CStr) -> u64 {
+    share.lookup(GUEST, ROOT_ID, name).unwrap().inode
+}
+
+fn create(share: &Share, parent: u64, name: &CStr, flags: u32) -> io::Result<(u64, u64)> {
+    let request = CreateIn {
+        flags,
+        mode: 0o666,
+        ..CreateIn::default()
+    };
+    let (entry, handle, ..) = share.create(GUEST, parent, name, request)?;
+    Ok((entry.inode, handle.unwrap()))
+}
+
+fn write(share: &Share, (inode, handle): (u64, u64), data: &str, flags: u32) -> io::Result<usize> {
+    let data = &mut Data(data.into());
+    share.write(GUEST, inode, handle, data, 0, 0, None, false, flags, 0)
+}
+
+/// Tries every request that adds or removes a name, and returns the errors.
+fn change_name(share: &Share, parent: u64, name: &CStr) -> Vec<Option<i32>> {
+    let file = find(share, c"file");
+    let outcomes = [
+        create(share, parent, name, TRUNCATE).map(drop),
+        share.mkdir(GUEST, parent, name, 0o755, 0).map(drop),
+        share
+            .mknod(GUEST, parent, name, libc::S_IFIFO, 0, 0)
+            .map(drop),
+        share.symlink(GUEST, c"x", parent, name).map(drop),
+        share.link(GUEST, file, parent, name).map(drop),
+        share.rename(GUEST, ROOT_ID, c"file", parent, name, 0),
+        share.rename(GUEST, parent, name, ROOT_ID, c"moved", 0),
+        share.unlink(GUEST, parent, name),
+        share.rmdir(GUEST, parent, name),
+    ];
+    outcomes.map(|outcome| outcome.err()?.raw_os_error()).into()
+}
+
+/// Tries every request that changes a file, and returns the errors.
+fn change_file(share: &Share, inode: u64) -> Vec<Option<i32>> {
+    let set = |valid| {
+        share
+            .setattr(GUEST, inode, Entry::default().attr, None, valid)
+            .map(drop)
+    };
+    let outcomes = [
+        share.open(GUEST, inode, TRUNCATE, 0).map(drop),
+        share
+            .open(GUEST, inode, libc::O_TRUNC.cast_unsigned(), 0)
+            .map(drop),
+        write(share, (inode, 0), "changed", 0).map(drop),
+        share.fallocate(GUEST, inode, 0, 0, 0, 4096),
+        set(SetattrValid::SIZE),
+        set(SetattrValid::MODE),
+        set(SetattrValid::MTIME),
+        set(SetattrValid::UID),
+    ];
+    outcomes.map(|outcome| outcome.err()?.raw_os_error()).into()
+}
+
+#[test]
+fn a_read_only_share_refuses_every_change() {
+    let (host, share) = Host::new(Access::ReadOnly);
+    let before = host.survey("shared");
+    let errors = [
+        change_name(&share, ROOT_ID, c"new"),
+        change_name(&share, ROOT_ID, c"file"),
+        change_name(&share, ROOT_ID, c"directory"),
+        change_file(&share, find(&share, c"file")),
+    ];
+    assert!(
+        errors
+            .concat()
+            .iter()
+            .all(|&error| error == Some(libc::EROFS))
+    );
+    assert!(
+        share
+            .setxattr(GUEST, find(&share, c"file"), c"user.a", b"b", 0)
+            .is_err()
+    );
+    assert_eq!(host.survey("shared"), before);
+}
+
+#[test]
+fn no_name_leads_out_of_a_writable_share() {
+    let (host, share) = Host::new(Access::ReadWrite);
+    let before = host.survey("outside");
+    let directory = find(&share, c"directory");
+    for parent in [ROOT_ID, directory] {
+        for name in [c"..", c"../outside/file", c"to-directory/new", c""] {
+            assert!(share.lookup(GUEST, parent, name).is_err());
+            assert!(!change_name(&share, parent, name).contains(&None));
+        }
+    }
+    assert_eq!(host.survey("outside"), before);
+}
+
+#[test]
+fn no_symbolic_link_leads_out_of_a_writable_share() {
+    let (host, share) = Host::new(Access::ReadWrite);
+    let before = host.survey("outside");
+    let (to_directory, to_file) = (find(&share, c"to-directory"), find(&share, c"to-file"));
+    assert!(share.lookup(GUEST, to_directory, c"file").is_err());
+    for name in [c"file", c"new"] {
+        assert!(!change_name(&share, to_directory, name).contains(&None));
+    }
+    assert!(create(&share, ROOT_ID, c"to-file", TRUNCATE).is_err());
+    change_file(&share, to_file);
+    let twin = share.link(GUEST, to_file, ROOT_ID, c"twin").unwrap();
+    assert_eq!(twin.attr.st_mode & libc::S_IFMT, libc::S_IFLNK);
+
+    let removed = find(&share, c"directory");
+    share.rmdir(GUEST, ROOT_ID, c"directory").unwrap();
+    (share.symlink(GUEST, c"../outside", ROOT_ID, c"directory (deleted)")).unwrap();
+    assert!(!change_name(&share, removed, c"new").contains(&None));
+    assert_eq!(host.survey("outside"), before);
+}
+
+#[test]
+fn writes_go_through_as_our_user_with_the_guests_permissions() {
+    let (host, share) = Host::new(Access::ReadWrite);
+    let new = create(&share, ROOT_ID, c"new", TRUNCATE).unwrap();
+    assert_eq!(write(&share, new, "data", 0).unwrap(), 4);
+    share.link(GUEST, new.0, ROOT_ID, c"twin").unwrap();
+    assert_eq!(fs::read(host.path("shared/twin")).unwrap(), b"data");
+    let created = host.path("shared/new").metadata().unwrap();
+    assert_eq!(created.uid(), nix::unistd::geteuid().as_raw());
+    assert_eq!(created.permissions().mode() & 0o777, 0o666);
+
+    let append = (libc::O_WRONLY | libc::O_APPEND).cast_unsigned();
+    let existing = create(&share, ROOT_ID, c"file", append).unwrap();
+    write(&share, existing, "!", append).unwrap();
+    assert_eq!(fs::read(host.path("shared/file")).unwrap(), b"intact!");
+}
+
+#[test]
+fn no_device_node_is_made() {
+    let (_host, share) = Host::new(Access::ReadWrite);
+    for kind in [libc::S_IFCHR, libc::S_IFBLK] {
+        let refusal = share.mknod(GUEST, ROOT_ID, c"node", kind | 0o600, 0, 0);
+        assert_eq!(refusal.unwrap_err().raw_os_error(), Some(libc::EPERM));
+    }
+}
+
+#[test]
+fn private_directories_do_not_exist() {
+    let (host, share) = Host::new(Access::ReadWrite);
+    fs::rename(host.path("shared/private"), host.path("shared/renamed")).unwrap();
+    assert!(share.lookup(GUEST, ROOT_ID, c"renamed").is_err());
+
+    let root = Share::new(Path::new("/"), Access::ReadOnly).unwrap();
+    assert!(root.lookup(GUEST, ROOT_ID, c"usr").is_ok());
+    for name in [c"proc", c"sys", c"dev", c"run"] {
+        let error = root.lookup(GUEST, ROOT_ID, name).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::NotFound);
+    }
+    assert!(Share::new(Path::new("/proc/self"), Access::ReadOnly).is_err());
+}
