@@ -75,3 +75,7 @@ fn intel_leaf(family: u16, plan: &CounterPlan, version: u8) -> [u32; 4] {
 fn count<T>(items: &[T]) -> u8 {
     items.len().try_into().unwrap_or(u8::MAX)
 }
+
+#[cfg(test)]
+#[path = "guest_cpuid_test.rs"]
+mod tests;

@@ -163,3 +163,7 @@ fn load_segment(space: &AddressSpace, special: &kvm_sregs, selector: u16) -> Opt
     // KVM would refuse these, or fail to enter the guest with them.
     (loaded.present == 1 && loaded.s == 1 && loaded.l & loaded.db == 0).then_some(loaded)
 }
+
+#[cfg(test)]
+#[path = "rdpmc_test.rs"]
+mod tests;

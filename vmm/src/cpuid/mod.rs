@@ -198,3 +198,7 @@ fn signature(identity: Identity) -> u32 {
         | (model & 0xf) << 4
         | u32::from(identity.stepping)
 }
+
+#[cfg(test)]
+#[path = "cpuid_test.rs"]
+mod tests;

@@ -10,6 +10,17 @@ mod counter;
 mod host_events;
 mod interrupt;
 
+#[cfg(test)]
+mod counting_test;
+#[cfg(test)]
+mod host_events_test;
+#[cfg(test)]
+mod interrupt_test;
+#[cfg(test)]
+mod registers_test;
+#[cfg(test)]
+mod test_rig;
+
 use std::io;
 use std::num::NonZeroU32;
 
