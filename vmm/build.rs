@@ -12,6 +12,8 @@ const GUEST_SOURCES: &str = "../guest-images";
 fn main() {
     let protocol = library("pmcvm_protocol", "protocol/src/lib.rs");
     program("init", "init/src/init.rs", &["--extern", &protocol]);
+    program("bare-metal", "bare-metal/src/guest.rs", &[]);
+    println!("cargo::rerun-if-changed={GUEST_SOURCES}/freestanding.rs");
 }
 
 /// Compiles a `no_std` library, and returns the value for `--extern`.

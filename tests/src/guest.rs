@@ -46,6 +46,14 @@ impl Guest {
         self
     }
 
+    /// Hides the kernel's symbols from here on. perf reads them several times for each profile,
+    /// which takes the lab a minute.
+    pub fn without_kernel_symbols(self) -> Self {
+        self.then(
+            "grep -m1 ' _text$' /proc/kallsyms >/.symbols; mount --bind /.symbols /proc/kallsyms",
+        )
+    }
+
     /// Adds lines that write straight to the console.
     pub fn then(mut self, commands: &str) -> Self {
         self.script += &format!("{commands}\n");

@@ -64,3 +64,15 @@ pub fn install_packages(names: &[&str]) {
         .args(["-c", script, "install"])
         .args(names));
 }
+
+/// The CPUID dump of an Intel processor with this signature and eight general counters.
+pub fn intel_dump(signature: u32) -> String {
+    format!(
+        "CPUID 00000000: 0000000A-756E6547-6C65746E-49656E69\n\
+         CPUID 00000001: {signature:08X}-00000000-00982201-078BFBFF\n\
+         CPUID 00000007: 00000000-00000000-00000000-00000000\n\
+         CPUID 0000000A: 08300805-00000000-0000000F-00008604\n\
+         CPUID 80000000: 80000001-00000000-00000000-00000000\n\
+         CPUID 80000001: 00000000-00000000-00000001-28100800\n"
+    )
+}

@@ -54,11 +54,10 @@ impl Session {
     /// All steps share one shell and one scratch folder, which is the working directory. `pmcvm` is
     /// on the path. Files that are left in `$OUT` can be read from the [`Results`].
     pub fn step(&mut self, name: &str, commands: &str) -> &mut Self {
-        // The lab writes to `$OUT` slowly, so output goes there in one piece.
-        write!(
+        let out = format!("\"$OUT\"/{name}");
+        writeln!(
             self.script,
-            "{{\n{commands}\n}} >.out 2>.err </dev/null\necho $? >\"$OUT/{name}.status\"\n\
-             cp .out \"$OUT/{name}.out\"; cp .err \"$OUT/{name}.err\"\n"
+            "{{\n{commands}\n}} >{out}.out 2>{out}.err </dev/null; echo $? >{out}.status"
         )
         .unwrap();
         self
@@ -76,13 +75,26 @@ impl Session {
         self.step(name, &format!("{command} {flags}"))
     }
 
+    /// Returns a command that runs `script` in the bare-metal guest. Further flags may be added.
+    pub fn bare_command(&mut self, name: &str, script: &str) -> String {
+        self.file(&format!("{name}.script"), script);
+        format!("pmcvm run --kernel \"$bare\" --initrd \"$IN\"/{name}.script --memory 32")
+    }
+
+    /// Adds a step that runs `script` in the bare-metal guest, with further `flags` for `pmcvm run`.
+    pub fn bare(&mut self, name: &str, script: &str, flags: &str) -> &mut Self {
+        let command = self.bare_command(name, script);
+        self.step(name, &format!("{command} --timeout 60 {flags}"))
+    }
+
     pub fn run(&self) -> Results {
         // Sessions on a real host would compete for its counters and disturb each other's counts.
         static REAL_HOST: Mutex<()> = Mutex::new(());
         let (out, job) = (self.folder.join("out"), self.input("job.sh"));
         let prologue = format!(
             "OUT=$1 IN={:?}\nscratch=$(mktemp -d)\ntrap 'rm -rf \"$scratch\"' EXIT\ncd \"$scratch\"\n\
-             mkdir bin; cp {:?} bin/pmcvm; chmod 755 . bin; PATH=$scratch/bin:$PATH\n",
+             mkdir bin; cp {:?} bin/pmcvm; chmod 755 . bin; PATH=$scratch/bin:$PATH\n\
+             bare=$scratch/bare-metal; pmcvm selftest --save-guest \"$bare\"\n",
             self.folder.join("in"),
             *PMCVM,
         );

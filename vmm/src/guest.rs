@@ -7,13 +7,11 @@
 //! | Only disks | The system on them, started by our init, with the same console |
 
 use std::fs::File;
-use std::io::Write;
 
 use anyhow::{Result, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use pmcvm_protocol::job::Task;
 
-use crate::boot::{Image, Kernel};
+use crate::boot::{Image, Kernel, in_memory};
 use crate::command::{self, Session};
 use crate::config::Config;
 use crate::console;
@@ -108,7 +106,6 @@ fn kernel_in(image: File, origin: &KernelFile) -> Result<Kernel> {
 }
 
 fn our_initramfs(kernel: &KernelFile, task: Task) -> Result<Image> {
-    let mut file = File::from(memfd_create("initramfs", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(&initramfs::build(kernel, task)?)?;
+    let file = in_memory(&initramfs::build(kernel, task)?)?;
     Image::new(file, "its modules".into())
 }

@@ -20,6 +20,7 @@ mod machine;
 mod memory;
 mod paging;
 mod segment;
+mod selftest;
 mod share;
 mod x86;
 

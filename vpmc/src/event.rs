@@ -1,5 +1,6 @@
 //! What an event code means.
 
+use perf_event_open_sys::bindings as sys;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
@@ -50,6 +51,18 @@ pub enum PortableEvent {
 }
 
 impl PortableEvent {
+    /// The number of the event within `PERF_TYPE_HARDWARE`.
+    pub(crate) fn generic_number(self) -> u32 {
+        match self {
+            Self::Cycles => sys::PERF_COUNT_HW_CPU_CYCLES,
+            Self::Instructions => sys::PERF_COUNT_HW_INSTRUCTIONS,
+            Self::Branches => sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
+            Self::BranchMisses => sys::PERF_COUNT_HW_BRANCH_MISSES,
+            Self::CacheReferences => sys::PERF_COUNT_HW_CACHE_REFERENCES,
+            Self::CacheMisses => sys::PERF_COUNT_HW_CACHE_MISSES,
+        }
+    }
+
     /// The event's code in this vendor's event-select register. AMD's are those of Zen.
     pub(crate) fn code(self, vendor: Vendor) -> u64 {
         let (intel, amd) = match self {

@@ -3,6 +3,7 @@
 
 mod backend;
 mod capabilities;
+mod catalogue;
 mod decode;
 mod event;
 mod guest_cpuid;
@@ -20,6 +21,7 @@ pub use capabilities::{
     Aspect, Cpuid, CpuidError, Features, Host, Mismatch, NoBaseline, PlanError, Pmu, Remedy, Rule,
     Verdict,
 };
+pub use catalogue::{EventClass, EventDescription};
 pub use event::PortableEvent;
 pub use host_check::{HostCheck, HostCheckError};
 pub use identity::{Identity, Vendor};

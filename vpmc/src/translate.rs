@@ -164,7 +164,7 @@ impl Translator {
     }
 
     /// Goes by event number, so that every unit mask of an event is treated alike.
-    fn kind(&self, code: u64) -> Kind {
+    pub fn kind(&self, code: u64) -> Kind {
         // "Cycles that retire fewer than 16 instructions" is how Linux spells precise cycles.
         const EVERY_CYCLE: u64 = select::INVERT | 16 << select::COUNTER_MASK_SHIFT;
         let number = code & (select::EVENT | select::EVENT_HIGH);

@@ -11,6 +11,8 @@ extern crate alloc;
 mod child;
 mod disk;
 mod failure;
+#[path = "../../freestanding.rs"]
+mod freestanding;
 mod host_files;
 mod relay;
 mod runtime;

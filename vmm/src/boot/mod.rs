@@ -6,11 +6,12 @@ mod linux;
 mod multiboot;
 
 use std::fs::File;
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{Bytes, GuestAddress};
 
 pub use entry::Entry;
@@ -123,6 +124,13 @@ impl Image {
         }
         Ok((header.e_entry, end))
     }
+}
+
+/// A file that holds `contents` and has no name.
+pub fn in_memory(contents: &[u8]) -> Result<File> {
+    let mut file = File::from(memfd_create("pmcvm", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(contents)?;
+    Ok(file)
 }
 
 fn require_memory(ram: &GuestRam, end: u64, for_what: &str) -> Result<()> {

@@ -4,9 +4,11 @@ mod baseline;
 mod check;
 mod config;
 mod describe;
+mod events;
 mod generate;
 mod host;
 mod run;
+mod selftest;
 mod settings;
 
 use std::io::{ErrorKind, Write};
@@ -48,6 +50,8 @@ enum Verb {
     Baseline(baseline::Args),
     Completions(generate::Completions),
     Manual(generate::Manual),
+    Selftest(selftest::Args),
+    Events(events::Args),
 }
 
 impl Verb {
@@ -55,6 +59,8 @@ impl Verb {
         match self {
             Self::Run(args) => run::execute(&args),
             Self::Config(args) => config::execute(&args),
+            Self::Selftest(args) => selftest::execute(&args),
+            Self::Events(args) => events::execute(&args),
             Self::Host(args) => host::execute(&args),
             Self::Check(args) => check::execute(&args),
             Self::Baseline(args) => baseline::execute(&args),

@@ -8,13 +8,14 @@ mod survey;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use vpmc::{Aspect, BackendKind, CounterPlan, Model, Plan, Settings};
+use vpmc::{Aspect, BackendKind, CounterPlan, Host, Model, Plan, Settings};
 
 use crate::config::{Config, spell_cpu_list};
 pub use local::{Local, execute_cpuid};
 use stored::Description;
 use survey::Probe;
 pub use survey::{Depth, Machine, Profile};
+use survey::{Kvm, KvmAccess};
 
 /// Names a CPUID dump whose identity stands in for this host's, so that tests can show a guest
 /// processors that they do not have.
@@ -47,8 +48,32 @@ fn plan_on(machine: &impl Machine, config: &Config) -> Result<Plan> {
         Some(_) => Depth::Counters,
     };
     let profile = Profile::survey(machine, depth)?;
-    let host = profile.cpu.restricted_to(&config.affinity);
-    let plan = if let Some(path) = &config.baseline {
+    let Kvm {
+        access,
+        hardware_assisted,
+    } = profile.kvm;
+    ensure!(
+        settings.is_none() || access != KvmAccess::Usable || hardware_assisted,
+        "this host's KVM runs guests without VT-x or AMD-V, so counters cannot tell a guest from the \
+         host; use a host that has kvm_intel or kvm_amd, or set vpmc.enable=FALSE"
+    );
+    let plan = plan_on_described(&profile.cpu, config)?;
+    if let (Some(settings), Some(counters)) = (settings, &plan.counters) {
+        if counters.backend == BackendKind::Perf && profile.perf.probe == Probe::Denied {
+            bail!("{}", profile.perf.denial());
+        }
+        warn_of_limits(&profile, settings, counters);
+    }
+    Ok(plan)
+}
+
+/// What the VM would get on `host`, whoever may use its counters.
+pub fn plan_on_described(host: &Host, config: &Config) -> Result<Plan> {
+    let (host, settings) = (
+        host.restricted_to(&config.affinity),
+        config.counters.as_ref(),
+    );
+    Ok(if let Some(path) = &config.baseline {
         let baseline = stored::read_baseline(path)?;
         host.plan_within(&baseline, settings)
             .with_context(|| format!("vpmc.baseline {}", path.display()))?
@@ -60,14 +85,7 @@ fn plan_on(machine: &impl Machine, config: &Config) -> Result<Plan> {
         host.plan_as(identity, settings)?
     } else {
         host.plan(settings)?
-    };
-    if let (Some(settings), Some(counters)) = (settings, &plan.counters) {
-        if counters.backend == BackendKind::Perf && profile.perf.probe == Probe::Denied {
-            bail!("{}", profile.perf.denial());
-        }
-        warn_of_limits(&profile, settings, counters);
-    }
-    Ok(plan)
+    })
 }
 
 fn warn_of_limits(profile: &Profile, settings: &Settings, counters: &CounterPlan) {

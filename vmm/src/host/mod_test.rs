@@ -292,3 +292,11 @@ fn each_problem_comes_with_its_remedy() {
     software.files.retain(|path, _| !path.contains("kvm_intel"));
     assert!(software.problems().contains("without VT-x"));
 }
+
+#[test]
+fn counters_need_a_hardware_assisted_kvm() {
+    let mut machine = Fake::skylake();
+    machine.files.retain(|path, _| !path.contains("kvm_intel"));
+    assert!(machine.refusal(&[]).contains("without VT-x or AMD-V"));
+    assert!(machine.plan(&["vpmc.enable=FALSE"]).is_ok());
+}

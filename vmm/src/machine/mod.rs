@@ -119,6 +119,15 @@ impl Machine {
         &self.board.ending
     }
 
+    pub fn tsc_khz(&self) -> Result<u32> {
+        Ok(self
+            .vcpus
+            .first()
+            .context("the VM has no vCPU")?
+            .fd
+            .get_tsc_khz()?)
+    }
+
     /// Has `subscriber` served on the main thread while the VM runs, and dropped when it ends.
     pub fn subscribe(&mut self, subscriber: impl MutEventSubscriber + 'static) {
         self.events.add_subscriber(Box::new(subscriber));

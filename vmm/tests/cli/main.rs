@@ -4,6 +4,8 @@ mod baseline;
 mod check;
 mod config;
 mod dumps;
+mod events;
+mod run;
 
 use std::fs;
 use std::process::Command;

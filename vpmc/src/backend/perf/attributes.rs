@@ -5,8 +5,8 @@ use std::{fs, io};
 
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 
+use crate::CoreType;
 use crate::backend::{FAR_PERIOD, Request, Scope, Source};
-use crate::{CoreType, PortableEvent};
 
 /// The host's core PMU. A hybrid processor has one for each core type, known by number.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +40,7 @@ impl HostPmu {
             (sys::PERF_TYPE_HARDWARE, pmu | u64::from(event))
         };
         (attributes.type_, attributes.config) = match request.source {
-            Source::Portable(event) => generic(generic_number(event)),
+            Source::Portable(event) => generic(event.generic_number()),
             Source::ReferenceCycles => generic(sys::PERF_COUNT_HW_REF_CPU_CYCLES),
             Source::Raw { code, selector } => {
                 attributes.config1 = selector;
@@ -58,17 +58,6 @@ impl HostPmu {
         attributes.set_exclude_user(matches!(scope, Scope::GuestKernel | Scope::Kernels).into());
         attributes.set_exclude_kernel(matches!(scope, Scope::GuestUser | Scope::Vmm).into());
         Ok(attributes)
-    }
-}
-
-fn generic_number(event: PortableEvent) -> u32 {
-    match event {
-        PortableEvent::Cycles => sys::PERF_COUNT_HW_CPU_CYCLES,
-        PortableEvent::Instructions => sys::PERF_COUNT_HW_INSTRUCTIONS,
-        PortableEvent::Branches => sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
-        PortableEvent::BranchMisses => sys::PERF_COUNT_HW_BRANCH_MISSES,
-        PortableEvent::CacheReferences => sys::PERF_COUNT_HW_CACHE_REFERENCES,
-        PortableEvent::CacheMisses => sys::PERF_COUNT_HW_CACHE_MISSES,
     }
 }
 

@@ -1,4 +1,5 @@
 use super::*;
+use crate::PortableEvent;
 
 fn hybrid_pmu(core_type: CoreType) -> HostPmu {
     let devices = tempfile::tempdir().unwrap();

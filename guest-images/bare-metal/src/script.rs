@@ -1,0 +1,145 @@
+//! The script's commands.
+
+use core::fmt::Write;
+
+use crate::cpu::{self, Snippet};
+use crate::ports::{self, Console};
+
+#[derive(Clone, Copy)]
+enum Action {
+    /// The snippet, and whether it runs in ring 3.
+    Attempt(Snippet, bool),
+    Cpuid,
+    AllowUserRdpmc,
+    Interrupts,
+    TimeStamp,
+    Repeat,
+    Print,
+    Wait,
+    Exit,
+    Halt,
+    Crash,
+}
+
+#[derive(Clone, Copy)]
+enum Answer {
+    None,
+    Fault,
+    Value(u64),
+    Registers([u64; 4]),
+}
+
+#[derive(Clone, Copy)]
+pub struct Command {
+    text: &'static str,
+    action: Action,
+    operands: [u64; 2],
+    answer: Answer,
+}
+
+impl Command {
+    pub fn parse(text: &'static str) -> Option<Self> {
+        let mut words = text.rsplit(':').next()?.split_ascii_whitespace();
+        let (action, operand_count) = match words.next()? {
+            "rdmsr" => (Action::Attempt(cpu::do_rdmsr, false), 1),
+            "wrmsr" => (Action::Attempt(cpu::do_wrmsr, false), 2),
+            "rdpmc" => (Action::Attempt(cpu::do_rdpmc, false), 1),
+            "user-rdpmc" => (Action::Attempt(cpu::do_user_rdpmc, true), 1),
+            "spin" => (Action::Attempt(cpu::do_spin, false), 1),
+            "user-spin" => (Action::Attempt(cpu::do_spin, true), 1),
+            "exits" => (Action::Attempt(cpu::do_exits, false), 1),
+            "cpuid" => (Action::Cpuid, 2),
+            "pce" => (Action::AllowUserRdpmc, 1),
+            "interrupts" => (Action::Interrupts, 0),
+            "tsc" => (Action::TimeStamp, 0),
+            "repeat" => (Action::Repeat, 2),
+            "print" => (Action::Print, 0),
+            "wait" => (Action::Wait, 0),
+            "exit" => (Action::Exit, 1),
+            "halt" => (Action::Halt, 0),
+            "crash" => (Action::Crash, 0),
+            _ => return None,
+        };
+        let mut operands = [0; 2];
+        for operand in &mut operands[..operand_count] {
+            *operand = number(words.next()?)?;
+        }
+        words.next().is_none().then_some(Self {
+            text,
+            action,
+            operands,
+            answer: Answer::None,
+        })
+    }
+
+    fn execute(&mut self) {
+        let [first, second] = self.operands;
+        self.answer = match self.action {
+            Action::Attempt(snippet, in_ring_3) => {
+                cpu::attempt(snippet, in_ring_3, first, second).map_or(Answer::Fault, Answer::Value)
+            }
+            Action::Cpuid => Answer::Registers(cpu::cpuid(first, second)),
+            Action::Interrupts => Answer::Value(cpu::interrupts()),
+            Action::TimeStamp => Answer::Value(cpu::time_stamp()),
+            Action::Wait => Answer::Value(ports::wait_for_byte().into()),
+            Action::AllowUserRdpmc => {
+                cpu::allow_user_rdpmc(first != 0);
+                Answer::None
+            }
+            Action::Exit => ports::exit(first.to_le_bytes()[0]),
+            Action::Halt => cpu::halt(),
+            Action::Crash => cpu::triple_fault(),
+            Action::Repeat | Action::Print => Answer::None,
+        };
+    }
+
+    /// Prints the answer if the command has a label, and a fault in any case.
+    fn print(&self) {
+        let label = self.text.split_once(':').map(|(label, _)| label.trim());
+        let _ = match (label, self.answer) {
+            (None, Answer::Fault) => writeln!(Console, "fault in `{}`", self.text),
+            (Some(label), Answer::Fault) => writeln!(Console, "{label}=fault"),
+            (Some(label), Answer::Value(value)) => writeln!(Console, "{label}={value}"),
+            (Some(label), Answer::Registers([eax, ebx, ecx, edx])) => writeln!(
+                Console,
+                "{label}.eax={eax} {label}.ebx={ebx} {label}.ecx={ecx} {label}.edx={edx}"
+            ),
+            _ => Ok(()),
+        };
+    }
+}
+
+/// Decimal, or hexadecimal after `0x`. A minus sign counts down from 2 to the 48th, where a counter wraps.
+fn number(word: &str) -> Option<u64> {
+    if let Some(distance) = word.strip_prefix('-') {
+        return (1_u64 << 48).checked_sub(number(distance)?);
+    }
+    match word.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => word.parse().ok(),
+    }
+}
+
+/// Answers are printed at each `print` and at the end, so that printing is not counted.
+pub fn run(commands: &mut [Command]) {
+    let (mut next, mut printed) = (0, 0);
+    while let Some(command) = commands.get_mut(next) {
+        next += 1;
+        match (command.action, command.operands) {
+            (Action::Repeat, [times, length]) => {
+                let length = usize::try_from(length).unwrap_or(usize::MAX);
+                let body = next..next.saturating_add(length).min(commands.len());
+                next = body.end;
+                for _ in 0..times {
+                    commands[body.clone()].iter_mut().for_each(Command::execute);
+                }
+            }
+            (Action::Print, _) => {
+                commands[printed..next].iter().for_each(Command::print);
+                printed = next;
+            }
+            _ => command.execute(),
+        }
+    }
+    commands[printed..].iter().for_each(Command::print);
+}

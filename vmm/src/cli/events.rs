@@ -1,0 +1,146 @@
+//! `pmcvm events`
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use vpmc::{Aspect, EventDescription, EventName, FreezeMode};
+
+use super::settings::Overrides;
+use crate::config::Config;
+use crate::host;
+
+const EXAMPLES: &str = "\
+Examples:
+  pmcvm events
+  pmcvm events vm.vmx -e r01c4,cycles        Ask about these two
+  pmcvm events --host other-host.json --json";
+
+/// List the events that a guest can count, and how each freeze mode treats them
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The VM's settings
+    #[arg(value_name = "FILE.vmx")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// Show only these events: names, or raw codes such as r01c4
+    #[arg(
+        short = 'e',
+        long = "event",
+        value_name = "EVENT",
+        value_delimiter = ','
+    )]
+    events: Vec<String>,
+    /// Answer for this profile or CPUID dump, in place of the local host
+    #[arg(long, value_name = "FILE")]
+    host: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn execute(args: &Args) -> Result<ExitCode> {
+    let config = Config::new(&args.overrides.over(args.file.as_ref())?)?;
+    ensure!(
+        config.counters.is_some(),
+        "counters are off, so the guest has no events; set vpmc.enable = \"TRUE\""
+    );
+    let plan = match &args.host {
+        Some(path) => {
+            host::plan_on_described(host::describe(path, Some(Aspect::Counters))?.cpu(), &config)?
+        }
+        None => host::plan_for(&config)?,
+    };
+
+    // Parsing brings aliases and raw codes to the spelling that the descriptions have.
+    let parsed: Vec<_> = args
+        .events
+        .iter()
+        .map(|text| (text, text.parse::<EventName>()))
+        .collect();
+    let raw_codes: Vec<_> = (parsed.iter())
+        .filter_map(|(_, name)| match name {
+            Ok(EventName::Raw(code)) => Some(*code),
+            _ => None,
+        })
+        .collect();
+    let all = plan.describe_events(&raw_codes);
+    let mut shown = Vec::new();
+    for (text, name) in parsed {
+        let name = name.map_or_else(|_| text.clone(), |name| name.to_string());
+        let found = all
+            .iter()
+            .find(|event| event.name.eq_ignore_ascii_case(&name));
+        ensure!(
+            found.is_some(),
+            "this guest has no event {text}; `pmcvm events` lists the names, and raw codes look like r01c4"
+        );
+        shown.extend(found.cloned());
+    }
+    let shown = if shown.is_empty() { all } else { shown };
+
+    if args.json {
+        super::print_json(&serde_json::json!({ "events": shown }))?;
+    } else {
+        super::print(&table(&shown))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn table(events: &[EventDescription]) -> String {
+    let mut reasons: Vec<&str> = Vec::new();
+    let mut rows = vec![
+        [
+            "Event", "Class", "Encoding", "Portable", "guest", "hybrid", "vcpu", "Status",
+        ]
+        .map(String::from),
+    ];
+    for event in events {
+        let status = match &event.refusal {
+            Some(reason) => {
+                if !reasons.contains(&reason.as_str()) {
+                    reasons.push(reason);
+                }
+                format!(
+                    "refused [{}]",
+                    1 + reasons.iter().take_while(|known| *known != reason).count()
+                )
+            }
+            None if event.emulated => "from CPU time".into(),
+            None if event.code.is_none() => "if the CPU has it".into(),
+            None => "counts".into(),
+        };
+        let [guest, hybrid, vcpu] =
+            [FreezeMode::Guest, FreezeMode::Hybrid, FreezeMode::Vcpu].map(|mode| {
+                if event.counts_hypervisor_in.contains(&mode) {
+                    "G+H"
+                } else {
+                    "G"
+                }
+                .to_owned()
+            });
+        rows.push([
+            event.name.clone(),
+            event.class.to_string(),
+            event
+                .code
+                .map_or(format!("cache {:#07x}", event.config), |code| {
+                    format!("r{code:04x}")
+                }),
+            if event.portable { "yes" } else { "no" }.into(),
+            guest,
+            hybrid,
+            vcpu,
+            status,
+        ]);
+    }
+    let mut text = super::columns(rows)
+        + "\n\nG: counts the guest's work. G+H: counts the hypervisor's too.\n";
+    for (number, reason) in (1..).zip(reasons) {
+        let _ = writeln!(text, "[{number}] {reason}.");
+    }
+    text
+}

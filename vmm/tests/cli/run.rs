@@ -1,0 +1,86 @@
+//! What `run` refuses before it needs KVM.
+
+use crate::Desk;
+
+/// A bzImage's setup header, for a kernel of one sector with a 64-bit entry point.
+fn bzimage() -> Vec<u8> {
+    let mut image = vec![0; 3 * 512];
+    image[0x1f1] = 1;
+    image[0x1f4] = 32;
+    image[0x202..0x208].copy_from_slice(b"HdrS\x0f\x02");
+    image[0x236] = 1;
+    image
+}
+
+#[test]
+fn a_kernel_that_cannot_boot_is_named_with_the_cause() {
+    let desk = Desk::new();
+    let mut only_32_bit = bzimage();
+    only_32_bit[0x236] = 0;
+    desk.write("initrd", "x");
+    desk.write("folder/file", "");
+    desk.write("empty", "");
+    desk.write("text", "not a kernel\n".repeat(1000));
+    desk.write("cut", &bzimage()[..1200]);
+    desk.write("old", only_32_bit);
+    for (kernel, cause) in [
+        ("./missing", "missing"),
+        ("./folder", "not a regular file"),
+        ("/dev/zero", "not a regular file"),
+        ("./empty", "is empty"),
+        ("./text", "not a bzImage"),
+        ("./cut", "cut short"),
+        ("./old", "no 64-bit entry point"),
+    ] {
+        desk.run(&format!("run --kernel {kernel} --initrd initrd"))
+            .exits(125)
+            .says(&[kernel, cause]);
+    }
+}
+
+#[test]
+fn a_missing_initrd_and_a_bad_timeout_are_refused() {
+    let desk = Desk::new();
+    desk.write("kernel", bzimage());
+    desk.run("run --kernel ./kernel --initrd gone")
+        .exits(125)
+        .says(&["initrd gone", "--initrd"]);
+    for timeout in ["0", "nan", "soon", "-1"] {
+        desk.run(&format!("run --timeout={timeout}"))
+            .exits(125)
+            .says(&["seconds above zero"]);
+    }
+}
+
+#[test]
+fn evc_with_counters_is_refused_first() {
+    let desk = Desk::new();
+    desk.write(
+        "vm.vmx",
+        "vpmc.enable = TRUE\nevcCompatibilityMode = TRUE\n",
+    );
+    desk.run("run vm.vmx")
+        .exits(125)
+        .says(&["vm.vmx:2", "baseline"]);
+}
+
+#[test]
+fn the_examples_are_valid() {
+    let examples = system_tests::root().join("guest-images/examples");
+    for (name, mode) in [
+        ("hybrid", "hybrid"),
+        ("untrusted", "guest"),
+        ("portable", "vcpu"),
+    ] {
+        let desk = Desk::new();
+        desk.write(
+            "vm.vmx",
+            std::fs::read(examples.join(name).with_extension("vmx")).unwrap(),
+        );
+        let output = desk.run("config vm.vmx --json").exits(0);
+        assert_eq!(
+            (output.json()["vpmc.freezeMode"].as_str(), &*output.stderr),
+            (Some(mode), "")
+        );
+    }
+}
