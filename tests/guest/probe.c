@@ -74,6 +74,11 @@ static uint64_t read_event(struct event event)
     return count;
 }
 
+static int has_meter(void)
+{
+    return getenv("METER") && *getenv("METER");
+}
+
 static void read_meter(uint64_t *slots)
 {
     for (int i = 0; i < METER_SLOTS; i++)
@@ -94,7 +99,7 @@ static void print_meter(const uint64_t *before, const uint64_t *after)
 static void count(int argc, char **argv)
 {
     workload *run = find_workload(argv[0]);
-    int events = argc - 2, metered = !!getenv("METER");
+    int events = argc - 2, metered = has_meter();
     long n = atol(argv[1]);
     struct event event[MOST_EVENTS];
     uint64_t counts[MOST_EVENTS] = { 0 }, before[METER_SLOTS] = { 0 }, after[METER_SLOTS] = { 0 };
@@ -143,7 +148,7 @@ __attribute__((noipa)) static void read_pair(struct event event, int metered, ui
 static void wander(void)
 {
     struct event branches = open_event("branches:u");
-    int cpus = sysconf(_SC_NPROCESSORS_ONLN), moves = 0, metered = !!getenv("METER");
+    int cpus = sysconf(_SC_NPROCESSORS_ONLN), moves = 0, metered = has_meter();
     workload *spin = find_workload("spin");
     uint64_t first[2], last[2];
 

@@ -1,2 +1,12 @@
 //! Tests that run pmcvm against real guests.
+
+mod awkward_hosts;
+mod bare_metal;
+mod common;
+mod debuggers;
+mod differential;
+mod endings;
 mod hosts;
+mod identities;
+mod linux;
+mod perf;

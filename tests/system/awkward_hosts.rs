@@ -1,0 +1,265 @@
+//! Hosts that share their counters, lack them, or count badly. Counts are right, or the user is told.
+
+use std::sync::LazyLock;
+
+use system_tests::{Guest, Results, Session, assert_near};
+
+use crate::common::{self, KNOWN_LOOP, assert_known_loop};
+
+/// User-mode branches on counter 0: 1,002 of them.
+const COUNT: &str = "wrmsr 0xc0010200 0x4100c2; user-spin 1000; count: rdmsr 0xc0010201";
+const PLAIN_USER: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
+
+const EVERY_COUNTER: &str = "\
+select0: rdmsr 0xc0010200; select5: rdmsr 0xc001020a
+wrmsr 0xc0010200 0x4100c2; wrmsr 0xc0010202 0x4100c2; wrmsr 0xc0010204 0x4100c2
+wrmsr 0xc0010206 0x4100c2; wrmsr 0xc0010208 0x4100c2; write5: wrmsr 0xc001020a 0x4100c2
+user-spin 1000; first: rdpmc 0; fifth: rdpmc 4; sixth: rdpmc 5";
+
+/// Counts three times, and waits for the host before the second and the third.
+const THREE_COUNTS: &str = "\
+wrmsr 0xc0010200 0x4100c2; user-spin 1000; before: rdmsr 0xc0010201; print; wait
+wrmsr 0xc0010201 0; user-spin 1000; during: rdmsr 0xc0010201; print; wait
+wrmsr 0xc0010201 0; user-spin 1000; after: rdmsr 0xc0010201";
+
+/// A profiler takes every counter between the guest's first count and its second.
+const WITH_PROFILER: &str = r#"with_profiler() {
+  rm -f keys log taken; mkfifo keys
+  "$@" <keys >log & vm=$!
+  exec 7>keys
+  until grep -qs before= log; do sleep 0.01; done
+  perf stat -a -o /dev/null -e cycles:D,cycles:D,cycles:D,cycles:D,cycles:D,cycles:D \
+    sh -c "echo >&7; until grep -q during= log || ! kill -0 $vm 2>/dev/null; do sleep 0.01; done"
+  (echo >&7); wait $vm; status=$?
+  exec 7>&-; cat log; return $status
+}"#;
+
+/// Two thousand overflows in quick succession on one counter, while another just counts.
+const FLOOD: &str = "\
+wrmsr 0x834 0x400; wrmsr 0xc0010202 0x4100c2; wrmsr 0xc0010200 0x5100c2
+repeat 2000 2; wrmsr 0xc0010201 -50; user-spin 98
+interrupts: interrupts; last: rdmsr 0xc0010201; total: rdmsr 0xc0010203";
+
+static SHARED: LazyLock<Results> = LazyLock::new(|| {
+    let mut session = Session::in_lab("shared-counters", "--exact --skid 1000");
+    let count = session.bare_command("count", COUNT);
+    let three = session.bare_command("three", THREE_COUNTS);
+    let guest = Guest::new("6.12-cloud")
+        .without_kernel_symbols()
+        .check("count", KNOWN_LOOP)
+        .check(
+            "sample",
+            "perf record -c 100000 -e instructions:u known-loop",
+        );
+    session
+        .guest("skid", &guest, "")
+        .step("skid-selftest", "pmcvm selftest")
+        .step("define", WITH_PROFILER)
+        .step("profiler", &format!("with_profiler {three}"))
+        .step(
+            "profiler-strict",
+            &format!("with_profiler {three} --set vpmc.strict=TRUE"),
+        )
+        .step(
+            "copy",
+            "cp $IN/count.script .; chmod a+r count.script $bare",
+        );
+    for level in 1..=3 {
+        let count = count.replace("\"$IN\"/", "");
+        let set = format!("echo {level} >/proc/sys/kernel/perf_event_paranoid");
+        session.step(
+            &format!("paranoid-{level}"),
+            &format!("{set}; {PLAIN_USER} {count}"),
+        );
+    }
+    session
+        .step(
+            "no-access",
+            &format!("chmod 600 /dev/kvm; {PLAIN_USER} pmcvm run --kernel $bare"),
+        )
+        .step("watchdog", "echo 1 >/proc/sys/kernel/nmi_watchdog")
+        .bare("hide", EVERY_COUNTER, "")
+        .bare("mark", EVERY_COUNTER, "--set vpmc.unavailable=mark")
+        .step(
+            "throttle",
+            "echo 250 >/proc/sys/kernel/perf_event_max_sample_rate",
+        )
+        .bare("flood", FLOOD, "")
+        .run()
+});
+
+static NO_COUNTERS: LazyLock<Results> = LazyLock::new(|| {
+    let guest = Guest::new("6.12-cloud")
+        .without_kernel_symbols()
+        .check("count", "probe count spin 20000000 cycles instructions")
+        .check(
+            "record",
+            "perf record work spin 20000000 && perf report --stdio --sort symbol --percent-limit 1",
+        );
+    Session::in_lab("no-counters", "--exact --no-pmu")
+        .guest("clock", &guest, "")
+        .bare("guest-mode", COUNT, "--freeze-mode guest")
+        .bare("perf", COUNT, "--set vpmc.backend=perf")
+        .run()
+});
+
+static OLD_KVM: LazyLock<Results> = LazyLock::new(|| {
+    let guest = Guest::new("6.1-cloud").check("count", KNOWN_LOOP);
+    Session::in_lab("old-kvm", "--exact --kernel 6.1")
+        .bare("default", COUNT, "")
+        .guest("kvm", &guest, "--set vpmc.backend=kvm --freeze-mode guest")
+        .run()
+});
+
+static NESTED: LazyLock<Results> = LazyLock::new(|| {
+    Session::in_lab("nested", "--exact --ignore-guest-only")
+        .bare("warned", COUNT, "")
+        .bare("strict", COUNT, "--set vpmc.strict=TRUE")
+        .step("selftest", "pmcvm selftest")
+        .run()
+});
+
+#[test]
+fn skid_changes_neither_counts_nor_the_number_of_samples() {
+    let guest = SHARED.step("skid").exits(0);
+    assert_known_loop(&guest.check("count"));
+    assert!(
+        common::samples(&guest.check("sample")).abs_diff(200) <= 1,
+        "{guest}"
+    );
+    SHARED.step("skid-selftest").exits(0);
+}
+
+#[test]
+fn counters_taken_in_mid_run_are_reported_and_come_back() {
+    let output = SHARED.step("profiler").exits(0);
+    assert_eq!(
+        ["before", "during", "after"].map(|name| output.value(name)),
+        [1002, 0, 1002],
+        "{output}"
+    );
+    output.says(&[
+        "has taken a hardware counter",
+        "vpmc.numGenCtrs",
+        "given the hardware counters back",
+    ]);
+
+    let strict = SHARED
+        .step("profiler-strict")
+        .exits(125)
+        .says(&["vpmc.strict", "has taken"]);
+    assert!(!strict.stdout.contains("during="), "{strict}");
+}
+
+#[test]
+fn a_plain_user_counts_at_paranoid_1_and_gets_the_remedy_above() {
+    assert_eq!(SHARED.step("paranoid-1").exits(0).value("count"), 1002);
+    for level in [2, 3] {
+        let current = format!("perf_event_paranoid is {level}");
+        SHARED
+            .step(&format!("paranoid-{level}"))
+            .exits(125)
+            .says(&[&current, "perf_event_paranoid=1"]);
+    }
+    SHARED
+        .step("no-access")
+        .exits(125)
+        .says(&["/dev/kvm", "usermod"]);
+}
+
+#[test]
+fn the_watchdogs_counter_is_hidden() {
+    let output =
+        SHARED
+            .step("hide")
+            .exits(0)
+            .prints(&["select5=fault", "write5=fault", "sixth=fault"]);
+    assert_eq!(
+        (
+            output.value("first"),
+            output.value("fifth"),
+            output.stderr.as_str()
+        ),
+        (1002, 1002, "")
+    );
+}
+
+#[test]
+fn with_mark_the_watchdogs_counter_looks_taken_and_stands_still() {
+    let output = SHARED
+        .step("mark")
+        .exits(0)
+        .says(&["the host holds that counter"]);
+    assert_ne!(output.value("select5"), 0);
+    assert_eq!(
+        ["select0", "fifth", "sixth"].map(|name| output.value(name)),
+        [0, 1002, 0],
+        "{output}"
+    );
+}
+
+#[test]
+fn throttling_by_the_host_is_reported_and_stops_nothing_for_good() {
+    let output = SHARED
+        .step("flood")
+        .exits(0)
+        .says(&["throttled", "perf_event_max_sample_rate"]);
+    assert_eq!(
+        ["interrupts", "last", "total"].map(|name| output.value(name)),
+        [2000, 50, 200_000],
+        "{output}"
+    );
+}
+
+#[test]
+fn without_counters_cycles_come_from_the_clock() {
+    let guest = NO_COUNTERS
+        .step("clock")
+        .exits(0)
+        .says(&["no hardware counters", "r00c0 stands still"]);
+    let counts = guest.check("count");
+    // The lab's time-stamp counter ticks once for each instruction.
+    let rings = ["guest_user", "guest_kernel", "host_user", "host_kernel"];
+    let elapsed = rings
+        .map(|ring| counts.value(&format!("{ring}.instructions")))
+        .iter()
+        .sum();
+    assert_near(counts.value("cycles"), elapsed, 2.0, &counts);
+    assert_eq!(counts.value("instructions"), 0);
+    common::assert_spin_is_hot(&guest.check("record"));
+}
+
+#[test]
+fn without_counters_what_needs_them_is_refused() {
+    NO_COUNTERS.step("guest-mode").exits(125).says(&["guest"]);
+    NO_COUNTERS
+        .step("perf")
+        .exits(125)
+        .says(&["no hardware counters"]);
+}
+
+#[test]
+fn a_kvm_that_answers_rdpmc_is_refused_in_favour_of_its_own_pmu() {
+    OLD_KVM
+        .step("default")
+        .exits(125)
+        .says(&["RDPMC", "vpmc.backend=kvm"]);
+    let stat = OLD_KVM.step("kvm").exits(0).check("count");
+    assert_known_loop(&stat);
+}
+
+#[test]
+fn a_host_that_ignores_the_guest_only_bit_is_found_out() {
+    NESTED
+        .step("warned")
+        .exits(0)
+        .says(&["ignore the guest-only bit", "bare metal"]);
+    NESTED
+        .step("strict")
+        .exits(125)
+        .says(&["vpmc.strict", "guest-only"]);
+    NESTED
+        .step("selftest")
+        .exits(1)
+        .prints(&["FAILED", "guest-only"]);
+}

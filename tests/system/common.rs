@@ -1,0 +1,79 @@
+//! Guest checks that several sessions make, each beside the assertion on its output.
+
+use system_tests::{IN_LAB, Output, assert_near};
+
+pub const KNOWN_LOOP: &str = "perf stat -x, -e instructions:u,branches:u known-loop";
+
+/// The lab's counters are exact. Real ones add a little for each interrupt.
+pub fn exactly() -> f64 {
+    if *IN_LAB { 0.0 } else { 0.1 }
+}
+
+#[track_caller]
+pub fn assert_known_loop(stat: &Output) {
+    assert_near(
+        stat.perf_count("instructions:u"),
+        20_000_004,
+        exactly(),
+        stat,
+    );
+    assert_near(stat.perf_count("branches:u"), 10_000_001, exactly(), stat);
+}
+
+pub const BAD_LOG_LINES: &str = "dmesg | grep -iE 'unchecked MSR|NMI received|unknown NMI|Oops|BUG:|WARNING: CPU|Call Trace|Firmware Bug' || true";
+
+/// For a guest whose check `log` ran [`BAD_LOG_LINES`].
+#[track_caller]
+pub fn assert_clean_log(guest: &Output) {
+    let log = guest.check("log");
+    assert!(log.stdout.is_empty(), "{log}");
+}
+
+/// From the last line of `perf record`.
+#[track_caller]
+pub fn samples(record: &Output) -> u64 {
+    let count =
+        (record.stdout.split_once(" samples)")).and_then(|(before, _)| before.rsplit_once('('));
+    count
+        .and_then(|(_, count)| count.parse().ok())
+        .unwrap_or_else(|| panic!("no samples where {record}"))
+}
+
+/// For `perf report --stdio` on `work spin`.
+#[track_caller]
+pub fn assert_spin_is_hot(report: &Output) {
+    let top = report
+        .stdout
+        .lines()
+        .find(|line| line.starts_with(' ') && line.contains('%'));
+    let words: Vec<_> = top.unwrap_or_default().split_whitespace().collect();
+    let share = words
+        .first()
+        .and_then(|share| share.trim_end_matches('%').parse().ok());
+    assert!(words.contains(&"spin") && share > Some(80.0), "{report}");
+}
+
+/// For `probe rdpmc && probe step`.
+#[track_caller]
+pub fn assert_rdpmc(probe: &Output) {
+    const GENERAL_PROTECTION: u64 = 13;
+    const SIGTRAP: u64 = 5;
+    assert_near(probe.value("instructions"), 200_003, exactly(), probe);
+    assert_near(probe.value("branches"), 100_000, exactly(), probe);
+    assert_eq!(probe.value("prefixed.trap"), 0, "{probe}");
+    for (fault, code) in [
+        ("forbidden", 0),
+        ("absent", 0),
+        ("privileged", 0),
+        ("selector", 0x1230),
+    ] {
+        let seen =
+            ["trap", "code", "in_place"].map(|field| probe.value(&format!("{fault}.{field}")));
+        assert_eq!(seen, [GENERAL_PROTECTION, code, 1], "{fault} where {probe}");
+    }
+    assert_eq!(
+        (probe.value("signal"), probe.value("advanced")),
+        (SIGTRAP, 2),
+        "{probe}"
+    );
+}

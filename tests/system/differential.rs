@@ -1,0 +1,91 @@
+//! Random register sequences must read the same on our emulator and on KVM's own PMU.
+//!
+//! `docs/counting.md` lists where the two differ on purpose, and the sequences avoid just those
+//! places. This runs only in the lab, because real counters do not repeat exactly.
+
+use std::fmt::Write;
+
+use fastrand::Rng;
+use system_tests::Session;
+
+const SEEDS: std::ops::Range<u64> = 0..4;
+const STEPS: usize = 600;
+const INTERRUPT: u64 = 1 << 20;
+
+fn sequence(seed: u64) -> String {
+    let mut random = Rng::with_seed(seed);
+    let mut script = String::from("wrmsr 0x834 0x400\n");
+    for step in 0..STEPS {
+        // Counter 6 does not exist, and nor do the global registers.
+        let counter = random.u32(..7);
+        let (select, value) = match counter < 4 && random.bool() {
+            true => (0xc001_0000 + counter, 0xc001_0004 + counter),
+            false => (0xc001_0200 + 2 * counter, 0xc001_0201 + 2 * counter),
+        };
+        let command = match random.u8(..20) {
+            0..4 => {
+                let event = random.choice([0xc0, 0xc2, 0xd1, 0x76]).unwrap();
+                let rings = random.u64(..4) << 16;
+                let enable = u64::from(random.u8(..4) > 0) << 22;
+                let reserved = random.choice([0, 0, 1 << 19, 1 << 21, 1 << 63]).unwrap();
+                // Two interrupts close together may merge, so only one counter raises them.
+                let interrupt = if counter == 0 { INTERRUPT } else { 0 };
+                format!(
+                    "wrmsr {select:#x} {:#x}",
+                    event | rings | enable | reserved | interrupt
+                )
+            }
+            4..7 => {
+                let near = random
+                    .choice([0, 1 << 31, 1 << 32, 1 << 48, 1 << 48])
+                    .unwrap();
+                format!(
+                    "wrmsr {value:#x} {:#x}",
+                    u64::wrapping_sub(near, random.u64(1..3000))
+                )
+            }
+            7..9 => format!("rdmsr {select:#x}"),
+            9..12 => format!("rdmsr {value:#x}"),
+            12..14 => format!("rdpmc {counter}"),
+            14 => format!("pce {}; user-rdpmc {counter}", random.u8(..2)),
+            15 => format!("spin {}", random.u32(1..2000)),
+            16..18 => format!("user-spin {}", random.u32(1..2000)),
+            18 => "interrupts".into(),
+            _ => format!("rdmsr {:#x}", 0xc000_0300 + random.u32(..3)),
+        };
+        let (before, last) = command.rsplit_once(';').unwrap_or(("", &command));
+        writeln!(script, "{before}; {step}: {last}").unwrap();
+    }
+    script
+}
+
+#[test]
+fn the_perf_and_kvm_backends_agree() {
+    let mut session = Session::in_lab("differential", "--exact");
+    for seed in SEEDS {
+        for backend in ["perf", "kvm"] {
+            let flags = format!("--freeze-mode guest --set vpmc.backend={backend} >log; cat log");
+            session.bare(&format!("{backend}-{seed}"), &sequence(seed), &flags);
+        }
+    }
+    let results = session.run();
+
+    for seed in SEEDS {
+        let [ours, theirs] =
+            ["perf", "kvm"].map(|backend| results.step(&format!("{backend}-{seed}")));
+        assert_eq!(
+            (ours.stdout.lines().count(), ours.stderr.as_str()),
+            (STEPS, "")
+        );
+        assert_eq!(theirs.stdout.lines().count(), STEPS, "{theirs}");
+        let script = sequence(seed);
+        for ((ours, theirs), command) in ours
+            .stdout
+            .lines()
+            .zip(theirs.stdout.lines())
+            .zip(script.lines().skip(1))
+        {
+            assert_eq!(ours, theirs, "seed {seed}, at {command}");
+        }
+    }
+}

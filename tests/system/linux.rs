@@ -1,0 +1,195 @@
+//! What a Linux guest does around its counters: several vCPUs, hot-plug, kexec, sleeping, ending.
+
+use std::sync::LazyLock;
+
+use system_tests::{
+    Guest, IN_LAB, Output, Results, Session, assert_near, debian_kernel, install_packages,
+};
+
+use crate::common::{self, BAD_LOG_LINES, KNOWN_LOOP, assert_clean_log, assert_known_loop};
+
+/// Runs a busy process on the host between the guest's two announcements.
+const NEIGHBOUR: &str = r#"while IFS= read -r line; do
+  echo "$line"
+  case $line in
+    NEIGHBOUR-ON*) while :; do :; done & neighbour=$! ;;
+    NEIGHBOUR-OFF*) kill $neighbour ;;
+  esac
+done"#;
+
+const TEN_EVENTS: &str = "instructions:u,branches:u,instructions:u,branches:u,instructions:u,\
+                          branches:u,instructions:u,branches:u,instructions:u,branches:u";
+
+/// Boots the other kernel, with page-table isolation, into the same programs.
+const KEXEC: &str = r#"rm /job; cat >/job <<JOB
+export METER=$METER
+echo '<<< after-kexec'
+probe rdpmc && probe step && dmesg | grep 'isolation: enabled' && uname -r
+echo ">>> \$?"; stty echo
+echo '<<< wander-after-kexec'; probe wander; echo ">>> \$?"; stty echo
+reboot -f
+JOB
+cd /
+ls -d init job bin bin/* dev dev/console proc sys tmp usr usr/bin usr/bin/probe | cpio -o -H newc >/next.img
+kexec -l /next-kernel --initrd /next.img --append "$(cat /proc/cmdline) pti=on" && kexec -e"#;
+
+static SMP: LazyLock<Results> = LazyLock::new(|| {
+    install_packages(&["kexec-tools"]);
+    let next = debian_kernel("6.1-cloud").join("vmlinuz");
+    let guest = Guest::new("6.12")
+        .with("kexec")
+        .with(&format!("{}=/next-kernel", next.display()))
+        .check("wander", "probe wander")
+        .check("second", "taskset 2 probe rdpmc && taskset 2 probe step")
+        .check("topology", "cd /sys/devices/system/cpu; cat online cpu1/topology/core_siblings_list cpu1/topology/thread_siblings_list; cd /tmp")
+        .check("group", "perf stat -x, -e '{instructions:u,branches:u}' known-loop")
+        .check("multiplex", &format!("perf stat -x, -e {TEN_EVENTS} work spin 150000000"))
+        .check("kernel-only", "taskset 1 probe count cpuid 20000 instructions:ka instructions:ua instructions:a")
+        .then("echo NEIGHBOUR-ON; usleep 20000")
+        .check("busy", "taskset 1 probe count spin 30000000 instructions:a cycles:a")
+        .check("asleep", "taskset 1 probe count sleep 100 instructions:a cycles:a")
+        .then("echo NEIGHBOUR-OFF")
+        .check("replug", "for on in 0 1; do echo $on >/sys/devices/system/cpu/cpu1/online; done; probe wander")
+        .check("log", BAD_LOG_LINES)
+        .then(KEXEC);
+    let mut session = Session::new("linux-smp");
+    let boot = session.boot_command("smp", &guest);
+    let flags = "--cpus 2 --freeze-mode vcpu --append pti=off";
+    session.step(
+        "smp",
+        &format!("{boot} {flags} | {NEIGHBOUR}\n(exit ${{PIPESTATUS[0]}})"),
+    );
+
+    let guest = Guest::new("6.12-cloud")
+        .check("off", KNOWN_LOOP)
+        .check("input", "head -n 300 | md5sum")
+        .then("echo c >/proc/sysrq-trigger");
+    let boot = session.boot_command("off", &guest);
+    session.file("off.vmx", "vpmc.enable = \"FALSE\"\n");
+    session.step("sent", "seq 300 | md5sum");
+    session.step("off", &format!("seq 300 | {boot} $IN/off.vmx"));
+    session.run()
+});
+
+/// The guest's last act is a reboot, which is a success.
+fn smp() -> Output {
+    SMP.step("smp").exits(0)
+}
+
+#[track_caller]
+fn assert_wandered(wander: &Output) {
+    assert_eq!(wander.value("moves"), 20, "{wander}");
+    assert_near(wander.value("branches"), 20_000_000, 0.1, wander);
+    if *IN_LAB {
+        assert_eq!(wander.value("branches"), wander.value("meter"), "{wander}");
+    }
+}
+
+#[test]
+fn a_task_that_moves_between_vcpus_is_counted_exactly() {
+    assert_wandered(&smp().check("wander"));
+    assert_clean_log(&smp());
+}
+
+#[test]
+fn the_second_vcpu_is_a_core_of_its_own_with_working_rdpmc() {
+    common::assert_rdpmc(&smp().check("second"));
+    assert_eq!(smp().check("topology").stdout, "0-1\n0-1\n1\n");
+}
+
+#[test]
+fn events_in_a_group_agree() {
+    assert_known_loop(&smp().check("group"));
+}
+
+#[test]
+fn ten_multiplexed_events_scale_to_the_truth() {
+    let stat = smp().check("multiplex");
+    let lines: Vec<Vec<_>> = stat
+        .stdout
+        .lines()
+        .map(|line| line.split(',').collect())
+        .collect();
+    assert_eq!(lines.len(), 10, "{stat}");
+    for fields in lines {
+        let truth = if fields[2] == "branches:u" {
+            150_000_000
+        } else {
+            300_000_000
+        };
+        assert_near(fields[0].parse().unwrap(), truth, 5.0, &stat);
+        assert!(
+            fields[4].parse::<f64>().unwrap() < 100.0,
+            "not multiplexed: {stat}"
+        );
+    }
+}
+
+#[test]
+fn the_hypervisors_work_counts_as_kernel() {
+    let counts = smp().check("kernel-only");
+    let [kernel, user, both] =
+        ["ka", "ua", "a"].map(|rings| counts.value(&format!("instructions:{rings}")));
+    assert_near(kernel + user, both, 1.0, &counts);
+    assert!(kernel > 20 * user, "{counts}");
+}
+
+#[test]
+fn a_busy_neighbour_adds_nothing() {
+    let counts = smp().check("busy");
+    assert_near(counts.value("instructions:a"), 60_000_000, 2.0, &counts);
+    if *IN_LAB {
+        assert!(
+            counts.value("host_user.instructions") > 20_000_000,
+            "no neighbour ran: {counts}"
+        );
+        assert_near(
+            counts.value("cycles:a"),
+            counts.value("guest_user.cycles"),
+            2.0,
+            &counts,
+        );
+    }
+}
+
+#[test]
+fn a_sleeping_guest_counts_nothing() {
+    // A tenth of a second holds at least 100 million cycles. Falling asleep and waking take a few.
+    let counts = smp().check("asleep");
+    assert!(counts.value("cycles:a") < 2_000_000, "{counts}");
+    assert!(counts.value("instructions:a") < 1_000_000, "{counts}");
+}
+
+#[test]
+fn counters_work_after_a_vcpu_is_unplugged_and_plugged_in() {
+    assert_wandered(&smp().check("replug"));
+}
+
+#[test]
+fn counters_work_after_kexec_into_a_kernel_with_kpti() {
+    let after = smp().check("after-kexec").prints(&["6.1."]);
+    common::assert_rdpmc(&after);
+    assert_wandered(&smp().check("wander-after-kexec"));
+}
+
+#[test]
+fn with_counters_off_perf_calls_them_not_supported() {
+    SMP.step("off").check("off").prints(&[
+        "<not supported>,,instructions:u",
+        "<not supported>,,branches:u",
+    ]);
+}
+
+#[test]
+fn piped_input_waits_for_the_guest_and_arrives_whole() {
+    let received = SMP.step("off").check("input");
+    assert_eq!(received.stdout, SMP.step("sent").stdout);
+}
+
+#[test]
+fn a_panic_is_a_failure() {
+    SMP.step("off")
+        .exits(125)
+        .says(&["panicked"])
+        .prints(&["Kernel panic"]);
+}
