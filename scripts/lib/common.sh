@@ -65,3 +65,10 @@ copy_program() {
 
 # pack_cpio TREE: writes the tree as an initramfs.
 pack_cpio() { (cd "$1" && find . | LC_ALL=C sort | cpio -o -H newc -R 0:0 --quiet); }
+
+build_pmcvm() {
+  command -v cargo >/dev/null || PATH=$PATH:$HOME/.cargo/bin
+  command -v cargo >/dev/null || die "this needs Rust 1.89 or later; install it with rustup"
+  need cc build-essential
+  (cd "$root" && cargo build --release --locked --target-dir target)
+}

@@ -16,6 +16,7 @@
 #include <sys/syscall.h>
 #include <sys/user.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -95,28 +96,46 @@ static void print_meter(const uint64_t *before, const uint64_t *after)
     printf("exits=%lu returns=%lu\n", after[16] - before[16], after[17] - before[17]);
 }
 
+static uint64_t nanoseconds(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ul + now.tv_nsec;
+}
+
+static struct event opened[MOST_EVENTS];
+
+/* One more workload: read the first event from ring 3. */
+static void read_often(long n)
+{
+    for (; n > 0; n--)
+        read_event(opened[0]);
+}
+
 /* count KIND N EVENT...: the events, and the meter, over one workload. */
 static void count(int argc, char **argv)
 {
-    workload *run = find_workload(argv[0]);
+    workload *run = argc > 2 && !strcmp(argv[0], "read") ? read_often : find_workload(argv[0]);
     int events = argc - 2, metered = has_meter();
     long n = atol(argv[1]);
-    struct event event[MOST_EVENTS];
     uint64_t counts[MOST_EVENTS] = { 0 }, before[METER_SLOTS] = { 0 }, after[METER_SLOTS] = { 0 };
 
     for (int i = 0; i < events; i++)
-        event[i] = open_event(argv[2 + i]);
+        opened[i] = open_event(argv[2 + i]);
     run(10); /* takes the page faults */
+    uint64_t start = nanoseconds();
     for (int i = 0; i < events; i++)
-        counts[i] = read_event(event[i]);
+        counts[i] = read_event(opened[i]);
     if (metered)
         read_meter(before);
     run(n);
     if (metered)
         read_meter(after);
     for (int i = 0; i < events; i++)
-        counts[i] = read_event(event[i]) - counts[i];
+        counts[i] = read_event(opened[i]) - counts[i];
 
+    printf("nanoseconds=%lu\n", nanoseconds() - start);
     for (int i = 0; i < events; i++)
         printf("%s=%lu\n", argv[2 + i], counts[i]);
     if (metered)

@@ -60,16 +60,13 @@ impl Guest {
         self
     }
 
+    /// Returns the flags that name the kernel and the image.
     pub(crate) fn pack(&self, image: &Path, metered: bool) -> String {
         let job = image.with_extension("job");
         let meter = if metered { "export METER=1\n" } else { "" };
         fs::write(&job, format!("{meter}{}", self.script)).unwrap();
         let mut pack = Command::new(root().join("tests/guest/pack"));
         run(pack.arg(image).arg(job).args(&self.extras));
-        // Self-tests of ciphers take seconds under emulation.
-        format!(
-            "pmcvm run --kernel {:?} --initrd {image:?} --append 'loglevel=1 cryptomgr.notests' --timeout 300",
-            self.kernel
-        )
+        format!("--kernel {:?} --initrd {image:?}", self.kernel)
     }
 }

@@ -8,6 +8,8 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::{Guest, IN_LAB, Output, PMCVM, root};
 
+/// Self-tests of ciphers take seconds under emulation.
+const KERNEL_ARGS: &str = "loglevel=1 cryptomgr.notests";
 const LAB_TIME_LIMIT: &str = "1500";
 
 /// Its files are in `target/system-tests/NAME`, and stay there to be looked at.
@@ -65,8 +67,24 @@ impl Session {
 
     /// Packs `guest`, and returns a command that boots it. Further flags may be added.
     pub fn boot_command(&mut self, name: &str, guest: &Guest) -> String {
-        let metered = self.lab_options.is_some();
-        guest.pack(&self.input(&format!("{name}.img")), metered)
+        let files = self.pack(name, guest);
+        format!("pmcvm run {files} --append '{KERNEL_ARGS}' --timeout 300")
+    }
+
+    /// Packs `guest`, and returns a command that boots it under `qemu`, with KVM's own PMU.
+    pub fn qemu_command(&mut self, name: &str, guest: &Guest, qemu: &str) -> String {
+        let files = self.pack(name, guest);
+        format!(
+            "{qemu} -accel kvm -cpu host -m 512 -nodefaults -display none -no-reboot -serial stdio \
+             {files} -append 'console=ttyS0 panic=-1 {KERNEL_ARGS}'"
+        )
+    }
+
+    fn pack(&self, name: &str, guest: &Guest) -> String {
+        guest.pack(
+            &self.input(&format!("{name}.img")),
+            self.lab_options.is_some(),
+        )
     }
 
     /// Adds a step that boots `guest`, with further `flags` for `pmcvm run`.

@@ -14,7 +14,7 @@ const INTERRUPT: u64 = 1 << 20;
 
 fn sequence(seed: u64) -> String {
     let mut random = Rng::with_seed(seed);
-    let mut script = String::from("wrmsr 0x834 0x400\n");
+    let mut script = String::from("wrmsr 0x834 0x400; wrmsr 0xc0010200 0\n");
     for step in 0..STEPS {
         // Counter 6 does not exist, and nor do the global registers.
         let counter = random.u32(..7);
@@ -25,7 +25,8 @@ fn sequence(seed: u64) -> String {
         let command = match random.u8(..20) {
             0..4 => {
                 let event = random.choice([0xc0, 0xc2, 0xd1, 0x76]).unwrap();
-                let rings = random.u64(..4) << 16;
+                // At a fault, the handler's replaced instruction takes none of the kernel's cycles.
+                let rings = random.u64(..if event == 0x76 { 2 } else { 4 }) << 16;
                 let enable = u64::from(random.u8(..4) > 0) << 22;
                 let reserved = random.choice([0, 0, 1 << 19, 1 << 21, 1 << 63]).unwrap();
                 // Two interrupts close together may merge, so only one counter raises them.

@@ -22,13 +22,14 @@ const ON_TERMINAL: &str = r#"on_terminal() {
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let mut session = Session::new("endings");
     let waits = session.bare_command("waits", "up: tsc; print; key: wait; print; exit 7");
+    let sleeps = session.bare_command("sleeps", "up: tsc; print; halt");
     let chatters = session.bare_command("chatters", &"line: tsc\n".repeat(20_000));
     let kernel = debian_kernel("6.12").join("vmlinuz");
     session.step("define", ON_TERMINAL);
     for (signal, _) in SIGNALS {
         session.step(
             signal,
-            &format!("on_terminal '{waits}' 'kill -{signal} $(cat pid)'"),
+            &format!("on_terminal '{sleeps}' 'kill -{signal} $(cat pid)'"),
         );
     }
     session
@@ -38,12 +39,12 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         )
         .step(
             "escape",
-            &format!(r#"on_terminal '{waits}' 'printf "\001x" >&7'"#),
+            &format!(r#"on_terminal '{sleeps}' 'printf "\001x" >&7'"#),
         )
-        .step("timeout", &format!("on_terminal '{waits} --timeout 2' :"))
+        .step("timeout", &format!("on_terminal '{sleeps} --timeout 2' :"))
         .step(
             "nohup",
-            &format!("(trap '' HUP; exec {waits} --timeout 1) & sleep 0.5; kill -HUP $!; wait $!"),
+            &format!("(trap '' HUP; exec {sleeps} --timeout 1) & sleep 0.5; kill -HUP $!; wait $!"),
         )
         .step(
             "closed-pipe",

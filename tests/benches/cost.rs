@@ -1,0 +1,238 @@
+//! What counters cost a guest: pmcvm beside stock QEMU with KVM's own PMU, on the same guest.
+//!
+//! In the lab the cost is host instructions, from the meter. On a real host it is wall-clock time.
+
+use std::fmt::Write;
+use std::process::Command;
+
+use system_tests::{Guest, IN_LAB, Output, Results, Session, run};
+
+const FOUR: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses";
+const TWO: &str = "perf stat -o /dev/null -e cycles,instructions";
+const TEN: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses,cache-references,\
+                   cache-misses,cycles:u,instructions:u,branches:u,branch-misses:u";
+const SAMPLING: &str = "perf record -q -c 1000000 -e instructions:u";
+const SPIN: &str = "spin 100000000";
+
+/// The name, the perf command, the probe's work, and the most that it may cost as a share of KVM's.
+const WORKLOADS: [(&str, &str, &str, Option<f64>); 8] = [
+    ("steady counting", FOUR, SPIN, Some(0.80)),
+    ("many exits", TWO, "cpuid 2000", Some(0.20)),
+    ("task switches", FOUR, "switch 200", Some(0.45)),
+    ("multiplexing", TEN, SPIN, Some(0.70)),
+    ("sampling", SAMPLING, SPIN, Some(1.00)),
+    (
+        "idle guest",
+        "perf stat -o /dev/null -a",
+        "sleep 1000",
+        Some(1.00),
+    ),
+    ("default perf record", "perf record -q", SPIN, Some(1.00)),
+    ("ring-3 RDPMC", "", "read 2000 instructions:u", None),
+];
+const WITHOUT_PERF: [&str; 3] = [SPIN, "cpuid 2000", "sleep 1000"];
+
+/// The first is the default, which the targets are for.
+const VARIANTS: [(&str, &str); 6] = [
+    ("auto", "hybrid"),
+    ("auto", "guest"),
+    ("auto", "vcpu"),
+    ("intel", "hybrid"),
+    ("intel", "guest"),
+    ("intel", "vcpu"),
+];
+
+fn base_guest() -> Guest {
+    // The kernel's background work after boot would land in the first measurements.
+    Guest::new("6.12").without_kernel_symbols().then("sleep 3")
+}
+
+fn without_perf(guest: Guest) -> Guest {
+    (WITHOUT_PERF.iter()).fold(guest, |guest, work| {
+        guest.check(work, &format!("probe count {work}"))
+    })
+}
+
+fn with_perf(guest: Guest) -> Guest {
+    WORKLOADS
+        .iter()
+        .fold(guest, |guest, (name, perf, work, _)| {
+            guest.check(name, &format!("{perf} probe count {work}"))
+        })
+}
+
+fn cost(output: &Output) -> f64 {
+    match *IN_LAB {
+        true => {
+            (output.value("host_kernel.instructions") + output.value("host_user.instructions"))
+                as f64
+        }
+        false => output.value("nanoseconds") as f64,
+    }
+}
+
+fn figures(output: &Output) -> String {
+    let millions = cost(output) / 1e6;
+    match *IN_LAB {
+        true => format!(
+            "{millions:8.2} M {:7} {:7}",
+            output.value("exits"),
+            output.value("returns")
+        ),
+        false => format!("{millions:8.2} ms"),
+    }
+}
+
+fn heading(title: &str) {
+    let unit = if *IN_LAB {
+        "host instructions, VM exits, returns to user space"
+    } else {
+        "wall-clock time"
+    };
+    println!("\n{title} ({unit})");
+}
+
+fn add_variants(session: &mut Session, variants: &[(&str, &str)], guest: &Guest) {
+    for (model, mode) in variants {
+        // `auto` is AMD's registers in the lab. Give an Intel host the other vendor's too.
+        let on_intel = !*IN_LAB
+            && std::fs::read_to_string("/proc/cpuinfo")
+                .unwrap()
+                .contains("GenuineIntel");
+        let setting = if *model == "intel" && on_intel {
+            "amd"
+        } else {
+            model
+        };
+        session.guest(
+            &format!("{model}-{mode}"),
+            guest,
+            &format!("--freeze-mode {mode} --set vpmc.model={setting}"),
+        );
+    }
+}
+
+/// Prints one variant's figures. Returns the workloads that miss their target.
+fn compare(ours: &Output, peer: &Output) -> String {
+    let mut misses = String::new();
+    heading(&format!(
+        "{}, and then its share of KVM's own PMU",
+        ours.name
+    ));
+    for (name, _, _, target) in WORKLOADS {
+        let share = cost(&ours.check(name)) / cost(&peer.check(name));
+        println!("  {name:20} {} {share:6.2}", figures(&ours.check(name)));
+        if target.is_some_and(|target| share > target) {
+            write!(misses, "{name}: {share:.2}; ").unwrap();
+        }
+    }
+    misses
+}
+
+fn in_parallel<const N: usize>(sessions: [Session; N]) -> [Results; N] {
+    std::thread::scope(|scope| {
+        (sessions
+            .each_ref()
+            .map(|session| scope.spawn(|| session.run())))
+        .map(|run| run.join().unwrap())
+    })
+}
+
+#[test]
+fn beside_kvms_own_pmu() {
+    let qemu = run(&mut Command::new("tests/stock-qemu"));
+    let (mut first, mut second) = (Session::new("cost-1"), Session::new("cost-2"));
+    let everything = with_perf(without_perf(base_guest()));
+    let peer = first.qemu_command("kvm", &everything, &qemu);
+    first.step("kvm", &peer);
+    first.guest(
+        "off",
+        &without_perf(base_guest()),
+        "--set vpmc.enable=FALSE",
+    );
+    add_variants(&mut first, &VARIANTS[..1], &everything);
+    add_variants(&mut first, &VARIANTS[1..2], &with_perf(base_guest()));
+    add_variants(&mut second, &VARIANTS[2..], &with_perf(base_guest()));
+    let [first, second] = in_parallel([first, second]);
+
+    let peer = first.step("kvm").exits(0);
+    heading("QEMU with KVM's own PMU");
+    for (name, ..) in WORKLOADS {
+        println!("  {name:20} {}", figures(&peer.check(name)));
+    }
+    let mut misses = String::new();
+    for (index, (model, mode)) in VARIANTS.iter().enumerate() {
+        let results = if index < 2 { &first } else { &second };
+        let missed = compare(&results.step(&format!("{model}-{mode}")).exits(0), &peer);
+        if index == 0 {
+            misses = missed;
+        }
+    }
+
+    heading("Without perf: counters off, offered, and the ratio");
+    for work in WITHOUT_PERF {
+        let [off, offered] = ["off", "auto-hybrid"].map(|name| first.step(name).check(work));
+        let ratio = cost(&offered) / cost(&off);
+        println!(
+            "  {work:20} {} {} {ratio:6.3}",
+            figures(&off),
+            figures(&offered)
+        );
+        if ratio > 1.02 {
+            write!(misses, "unused, {work}: {ratio:.3}; ").unwrap();
+        }
+    }
+    // The targets are in host instructions, which a real host cannot give.
+    assert!(misses.is_empty() || !*IN_LAB, "{misses}");
+}
+
+#[test]
+fn for_each_event_as_the_load_grows() {
+    const SHORT_SPIN: &str = "spin 50000000";
+    let fast = SAMPLING.replace("1000000", "100000");
+    // The name, the perf command, the work, and how many switches or samples that makes.
+    let loads = [
+        ("switch", FOUR, "switch 200", 400.0),
+        ("switch x10", FOUR, "switch 2000", 4000.0),
+        ("sample", SAMPLING, SHORT_SPIN, 100.0),
+        ("sample x10", &fast, SHORT_SPIN, 1000.0),
+    ];
+    let guest = loads
+        .iter()
+        .fold(base_guest(), |guest, (name, perf, work, _)| {
+            let floor = guest.check(
+                &format!("{name} floor"),
+                &format!("taskset 1 probe count {work}"),
+            );
+            floor.check(name, &format!("taskset 1 {perf} probe count {work}"))
+        });
+    let results = Session::new("cost-scaling")
+        .guest("1", &guest, "--cpus 1")
+        .guest("4", &guest, "--cpus 4")
+        .run();
+
+    let unit = if *IN_LAB {
+        "host instructions"
+    } else {
+        "nanoseconds"
+    };
+    println!("\nFor each event, above the same work without perf ({unit}): 1 vCPU, 4 vCPUs");
+    let costs = loads.map(|(name, _, _, events)| {
+        let each = ["1", "4"].map(|vcpus| {
+            let guest = results.step(vcpus).exits(0);
+            (cost(&guest.check(name)) - cost(&guest.check(&format!("{name} floor")))) / events
+        });
+        println!("  {name:20} {:8.0} {:8.0}", each[0], each[1]);
+        each
+    });
+    // The lab's costs repeat within a few percent.
+    let flat = |kind: &[[f64; 2]]| {
+        kind.as_flattened()
+            .iter()
+            .all(|&each| each <= kind[0][0] * 1.05)
+    };
+    assert!(
+        costs.chunks(2).all(flat) || !*IN_LAB,
+        "the cost for each event grows"
+    );
+}
