@@ -4,7 +4,7 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 
-use pmcvm_protocol::job::{Command, Terminal, WindowSize};
+use pmcvm_protocol::job::{Command, StreamKind, Terminal, WindowSize};
 
 use crate::failure::{Context, Result};
 use crate::sys::{self, Errno, Fd, O_NOCTTY, O_RDWR, Request};
@@ -17,41 +17,46 @@ const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 /// The running command, and the init's ends of its streams. None of them blocks.
 pub struct Child {
     pub id: usize,
-    pub input: Fd,
-    pub output: Fd,
-    /// Absent when it joins the output.
+    pub input: Option<Fd>,
+    pub input_is_terminal: bool,
+    pub output: Option<Fd>,
     pub error: Option<Fd>,
     pub terminal: Option<Fd>,
 }
 
-/// The two ends of a pipe or a pseudo-terminal.
+/// The two ends of a stream. One that needs no relaying has only the command's.
 struct Ends {
-    ours: Fd,
+    ours: Option<Fd>,
     theirs: Fd,
 }
 
-pub fn spawn(command: &Command) -> Result<Child> {
+pub fn spawn(command: &Command, output_file: Option<Fd>) -> Result<Child> {
     let terminal = command.terminal.as_ref().map(open_terminal).transpose();
     let terminal = terminal.context("open", c"a pseudo-terminal")?;
-    let wanted = command.terminal.clone().unwrap_or_default();
-    let connect = |on_terminal: bool, is_input: bool| {
-        let terminal = terminal.as_ref().filter(|_| on_terminal);
-        connect(terminal, is_input, command).context("create", c"the command's streams")
+    let connect = |kind, is_input, file: Option<&Fd>| {
+        let ends = match (kind, &terminal, file) {
+            (StreamKind::Terminal, Some((ours, theirs)), _) => {
+                (ours.duplicate()).and_then(|ours| relayed(ours, theirs.duplicate()?, command))
+            }
+            (StreamKind::File | StreamKind::SameAsOutput, _, Some(file)) => {
+                file.duplicate().map(direct)
+            }
+            (StreamKind::Null, ..) => Fd::open(c"/dev/null", O_RDWR).map(direct),
+            _ if is_input => Fd::pipe().and_then(|(theirs, ours)| relayed(ours, theirs, command)),
+            _ => Fd::pipe().and_then(|(ours, theirs)| relayed(ours, theirs, command)),
+        };
+        ends.context("create", c"the command's streams")
     };
-    let input = connect(wanted.input, true)?;
-    let output = connect(wanted.output, false)?;
-    let separate = !command.error_joins_output;
-    let error = separate.then(|| connect(wanted.error, false)).transpose()?;
+    let input = connect(command.input, true, None)?;
+    let output = connect(command.output, false, output_file.as_ref())?;
+    let error = connect(command.error, false, Some(&output.theirs))?;
 
     sys::block_only(Some(sys::SIGCHLD));
     let id = sys::fork().context("start", c"the command")?;
     if id == 0 {
-        let streams = [
-            &input.theirs,
-            &output.theirs,
-            &error.as_ref().unwrap_or(&output).theirs,
-        ];
-        let controlling = wanted.input.then_some(&input.theirs);
+        let streams = [&input.theirs, &output.theirs, &error.theirs];
+        let interactive = command.terminal.as_ref().is_some_and(|it| it.interactive);
+        let controlling = interactive.then_some(&input.theirs);
         if let Err(failure) = inherit(command, streams, controlling) {
             sys::print_error(&format!("pmcvm: {}\n", failure.0));
             sys::exit(COULD_NOT_START);
@@ -61,9 +66,10 @@ pub fn spawn(command: &Command) -> Result<Child> {
     Ok(Child {
         id,
         input: input.ours,
+        input_is_terminal: command.input == StreamKind::Terminal,
         output: output.ours,
-        error: error.map(|ends| ends.ours),
-        terminal: terminal.map(|ends| ends.ours),
+        error: error.ours,
+        terminal: terminal.map(|(ours, _)| ours),
     })
 }
 
@@ -72,26 +78,28 @@ pub fn resize(terminal: &Fd, size: &WindowSize) -> sys::Result {
     terminal.control(Request::SetWindowSize, size.as_flattened())
 }
 
-fn open_terminal(wanted: &Terminal) -> sys::Result<Ends> {
+fn open_terminal(wanted: &Terminal) -> sys::Result<(Fd, Fd)> {
     let ours = Fd::open(c"/dev/ptmx", O_RDWR | O_NOCTTY)?;
     ours.control(Request::LockTerminalPeer, &[0])?;
     // The first of a newly mounted devpts.
     let theirs = Fd::open(c"/dev/pts/0", O_RDWR | O_NOCTTY)?;
     theirs.control(Request::SetTerminalModes, &wanted.modes)?;
     resize(&ours, &wanted.size)?;
-    Ok(Ends { ours, theirs })
+    Ok((ours, theirs))
 }
 
-fn connect(terminal: Option<&Ends>, is_input: bool, command: &Command) -> sys::Result<Ends> {
-    let (ours, theirs) = match terminal {
-        Some(ends) => (ends.ours.duplicate()?, ends.theirs.duplicate()?),
-        None if is_input => Fd::pipe().map(|(reader, writer)| (writer, reader))?,
-        None => Fd::pipe()?,
-    };
+fn direct(theirs: Fd) -> Ends {
+    Ends { ours: None, theirs }
+}
+
+fn relayed(ours: Fd, theirs: Fd, command: &Command) -> sys::Result<Ends> {
     ours.control(Request::SetNonBlocking, &[1])?;
     // Opening /dev/stdout checks the permissions again.
     theirs.set_owner(command.user, command.group)?;
-    Ok(Ends { ours, theirs })
+    Ok(Ends {
+        ours: Some(ours),
+        theirs,
+    })
 }
 
 fn inherit(command: &Command, streams: [&Fd; 3], controlling: Option<&Fd>) -> Result {

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::ffi::CStr;
 
-use pmcvm_protocol::job::{Command, ROOT_TAG};
+use pmcvm_protocol::job::{Command, OUTPUT_TAG, ROOT_TAG};
 
 use crate::failure::{Context, Result};
 use crate::sys::{self, Fd, MS_MOVE, MS_NOSUID, MS_RDONLY, Request};
@@ -33,6 +33,13 @@ const SETTINGS: [(&CStr, &[u8]); 3] = [
 
 /// The top of the layer that holds the writes which are thrown away.
 pub struct Scratch(Fd);
+
+/// Opens the file that stands for the host's standard output. Its mount stays behind in the initramfs.
+pub fn open_output() -> Result<Fd> {
+    mount(OUTPUT_TAG, c"/output", c"virtiofs", 0, c"")?;
+    let path = sys::join(&[b"/output/", OUTPUT_TAG.to_bytes()]);
+    Fd::open(&path, sys::O_WRONLY).context("open", &path)
+}
 
 pub fn enter(command: &Command) -> Result<Scratch> {
     mount(ROOT_TAG, c"/host", c"virtiofs", MS_RDONLY, c"")?;

@@ -20,7 +20,7 @@ mod sys;
 
 use core::convert::Infallible;
 
-use pmcvm_protocol::job::{Command, JOB_PATH, Job, Task};
+use pmcvm_protocol::job::{Command, JOB_PATH, Job, StreamKind, Task};
 
 use failure::{Context, Result};
 use sys::{Errno, Fd};
@@ -54,9 +54,12 @@ fn prepare(job: &Job) -> Result {
 }
 
 fn run(command: &Command) -> Result<Infallible> {
+    let output_file = (command.output == StreamKind::File)
+        .then(host_files::open_output)
+        .transpose()?;
     let scratch = host_files::enter(command)?;
     let mut channel = relay::Channel::open()?;
-    let child = child::spawn(command)?;
+    let child = child::spawn(command, output_file)?;
     let status = relay::relay(&mut channel, child)?;
     sys::sync();
     channel.finish(status, &scratch, &command.directory)

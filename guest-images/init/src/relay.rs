@@ -18,6 +18,7 @@ use crate::sys::{self, Errno, Fd, POLLIN, POLLOUT};
 /// Port 0 of virtio device 0: the host attaches the channel first.
 const PORT: &CStr = c"/dev/vport0p0";
 const PORT_WAIT_MILLISECONDS: u32 = 20_000;
+const CONTROL_D: u8 = 4;
 const MOST_DISCARDED_FILES: usize = 10;
 
 pub struct Channel {
@@ -120,11 +121,11 @@ impl Input {
 pub fn relay(channel: &mut Channel, child: Child) -> Result<u8> {
     let deaths = Fd::for_signal(sys::SIGCHLD).context("watch", c"the command")?;
     let mut input = Input {
-        sink: Some(child.input),
+        sink: child.input,
         pending: VecDeque::with_capacity(INPUT_WINDOW),
         ended: false,
     };
-    let mut outputs = [Some(child.output), child.error];
+    let mut outputs = [child.output, child.error];
     let (mut inbox, mut buffer) = (Inbox::default(), vec![0; MAX_PAYLOAD]);
     let (mut status, mut input_taken) = (None, 0);
 
@@ -173,6 +174,9 @@ pub fn relay(channel: &mut Channel, child: Child) -> Result<u8> {
                 while let Some(message) = inbox.take().map_err(garbled)? {
                     match message {
                         ToGuest::Input(data) => input.pending.extend(data),
+                        ToGuest::InputEnded if child.input_is_terminal => {
+                            input.pending.push_back(CONTROL_D)
+                        }
                         ToGuest::InputEnded => input.ended = true,
                         ToGuest::Signal(number) => sys::signal_group(child.id, number),
                         ToGuest::Close(stream) => outputs[stream as usize] = None,

@@ -10,6 +10,8 @@ use crate::wire::{Wire, wire_struct};
 pub const JOB_PATH: &CStr = c"/job";
 /// The virtio-fs tag of the host's root directory.
 pub const ROOT_TAG: &CStr = c"root";
+/// The virtio-fs tag of the share for [`StreamKind::File`], and the name of its one file.
+pub const OUTPUT_TAG: &CStr = c"stdout";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
@@ -39,9 +41,41 @@ wire_struct! {
         writable: Vec<Share>,
         /// Block devices that the user may open.
         disks: Vec<CString>,
+        input: StreamKind,
+        output: StreamKind,
+        error: StreamKind,
         terminal: Option<Terminal>,
-        /// Standard error is the same file as standard output, so their order matters.
-        error_joins_output: bool,
+    }
+}
+
+/// What a standard stream is in the guest. Programs look: `perf record` writes its data to a standard
+/// output that is a pipe, and `perf report` reads it from a standard input that is one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum StreamKind {
+    #[default]
+    Pipe,
+    Terminal,
+    Null,
+    /// For the output only: a regular file, whose writes bypass the channel.
+    File,
+    /// For the error stream only, which so keeps its place in the output.
+    SameAsOutput,
+}
+
+impl Wire for StreamKind {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.push(*self as u8);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let kinds = [
+            Self::Pipe,
+            Self::Terminal,
+            Self::Null,
+            Self::File,
+            Self::SameAsOutput,
+        ];
+        kinds.get(usize::from(u8::take(input)?)).copied()
     }
 }
 
@@ -63,11 +97,9 @@ wire_struct! {
 }
 
 wire_struct! {
-    /// A pseudo-terminal, and which standard streams use it in place of a pipe.
     Terminal {
-        input: bool,
-        output: bool,
-        error: bool,
+        /// It gets the keys as they are typed, and is the command's controlling terminal.
+        interactive: bool,
         size: WindowSize,
         /// The kernel's `struct termios`.
         modes: Vec<u8>,

@@ -5,8 +5,11 @@ fn a_job_arrives_byte_for_byte_or_not_at_all() {
     let command = Command {
         arguments: vec![c"".into(), c"a b\n\xff'".into()],
         other_groups: vec![4, u32::MAX],
+        input: StreamKind::Null,
+        output: StreamKind::File,
+        error: StreamKind::SameAsOutput,
         terminal: Some(Terminal {
-            error: true,
+            interactive: true,
             modes: vec![0, 1, 2],
             ..Terminal::default()
         }),

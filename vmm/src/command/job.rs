@@ -2,17 +2,14 @@
 
 use std::env;
 use std::ffi::{CString, OsString};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::stat::fstat;
 use nix::unistd::{self, Gid};
 use pmcvm_protocol::job::{Command, Limit};
 
-use super::terminal;
 use crate::share::PRIVATE_DIRECTORIES;
 
 /// The limits that programs size themselves by. Those on memory and processes fit only the host.
@@ -49,7 +46,6 @@ pub fn describe(arguments: &[OsString], umask: u32) -> Result<Command> {
         })
     });
     let variable = |(name, value): (OsString, OsString)| c_string([name, value].join("=".as_ref()));
-    let terminal = terminal::describe();
     Ok(Command {
         arguments: arguments.iter().map(c_string).collect::<Result<_>>()?,
         environment: env::vars_os().map(variable).collect::<Result<_>>()?,
@@ -60,11 +56,7 @@ pub fn describe(arguments: &[OsString], umask: u32) -> Result<Command> {
         umask,
         limits: limits.collect::<Result<_>>()?,
         host_name: c_string(unistd::gethostname()?)?,
-        writable: Vec::new(),
-        disks: Vec::new(),
-        error_joins_output: terminal.as_ref().is_some_and(|it| it.output && it.error)
-            || identity(std::io::stdout())? == identity(std::io::stderr())?,
-        terminal,
+        ..Command::default()
     })
 }
 
@@ -102,11 +94,6 @@ fn private_ancestor(path: &Path) -> Option<&'static str> {
     PRIVATE_DIRECTORIES
         .into_iter()
         .find(|private| path.starts_with(private))
-}
-
-fn identity(stream: impl AsFd) -> Result<(u64, u64)> {
-    let status = fstat(stream)?;
-    Ok((status.st_dev, status.st_ino))
 }
 
 #[cfg(test)]

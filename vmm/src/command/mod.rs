@@ -5,17 +5,19 @@
 
 mod boot_log;
 mod job;
+mod output_file;
 mod session;
+mod stream_kinds;
 mod streams;
-mod terminal;
 
 use std::ffi::{CString, OsString};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pmcvm_protocol::job::{self as wire, ROOT_TAG};
+use pmcvm_protocol::job::{self as wire, OUTPUT_TAG, ROOT_TAG, StreamKind};
 
+use output_file::OutputFile;
 pub use session::Session;
 
 use crate::devices::virtio::{Channel, Device, FileSystem};
@@ -59,20 +61,28 @@ pub struct Prepared {
 }
 
 pub fn prepare(args: &Args, disk_count: usize) -> Result<Prepared> {
-    let root = Share::new(Path::new("/"), Access::ReadOnly)?;
-    let mut job = job::describe(&args.command, root.umask())?;
-    // A share holds a descriptor for each file that the guest has in its cache.
+    let writable = job::writable_directories(&args.writable)?;
+    // Half of the descriptors are left for open files and the rest of the VMM.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let descriptors = usize::try_from(most_files.min(1 << 18))? / 2 / (1 + writable.len());
+    let root = Share::new(Path::new("/"), Access::ReadOnly, descriptors)?;
+    let mut job = job::describe(&args.command, root.umask())?;
+    // Only now, so that the command inherits the caller's limit.
     _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
 
     let (channel, host_end) = Channel::new()?;
     let root = FileSystem::new(ROOT_TAG.to_bytes(), root);
     let mut devices: Vec<Box<dyn Device>> = vec![Box::new(channel), Box::new(root)];
-    for (number, path) in job::writable_directories(&args.writable)?
-        .iter()
-        .enumerate()
-    {
-        let (tag, share) = (format!("rw{number}"), Share::new(path, Access::ReadWrite)?);
+    let streams = stream_kinds::inherit(&mut job)?;
+    if job.output == StreamKind::File {
+        let file = OutputFile(streams.output.try_clone()?);
+        devices.push(Box::new(FileSystem::new(OUTPUT_TAG.to_bytes(), file)));
+    }
+    for (number, path) in writable.iter().enumerate() {
+        let (tag, share) = (
+            format!("rw{number}"),
+            Share::new(path, Access::ReadWrite, descriptors)?,
+        );
         devices.push(Box::new(FileSystem::new(tag.as_bytes(), share)));
         let (tag, path) = (CString::new(tag)?, job::c_string(path)?);
         job.writable.push(wire::Share { tag, path });
@@ -82,7 +92,11 @@ pub fn prepare(args: &Args, disk_count: usize) -> Result<Prepared> {
     }
     let session = Session {
         channel: host_end,
-        takes_keyboard: job.terminal.as_ref().is_some_and(|terminal| terminal.input),
+        streams,
+        takes_keyboard: job
+            .terminal
+            .as_ref()
+            .is_some_and(|terminal| terminal.interactive),
         shows_boot_log: args.boot_log,
     };
     Ok(Prepared {

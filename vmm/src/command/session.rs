@@ -1,8 +1,6 @@
 //! Stands in for the command on the host while its machine runs: signals, terminal and status.
 
-use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
@@ -13,8 +11,8 @@ use nix::sys::signal::Signal;
 use pmcvm_protocol::message::ToGuest;
 
 use super::boot_log::BootLog;
+use super::stream_kinds::window_size;
 use super::streams::{self, Outbox, Report, Streams};
-use super::terminal;
 use crate::console::RawTerminal;
 use crate::devices::{lock, shared};
 use crate::machine::{Machine, Outcome};
@@ -28,6 +26,7 @@ const LONGEST_WAIT_FOR_OUTPUT: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub(super) channel: UnixStream,
+    pub(super) streams: Streams,
     pub(super) takes_keyboard: bool,
     pub(super) shows_boot_log: bool,
 }
@@ -87,12 +86,6 @@ impl Session {
         outbox: Outbox,
         progress: Arc<Mutex<Progress>>,
     ) -> Result<mpsc::Receiver<Report>> {
-        let own = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned().map(File::from);
-        let streams = Streams {
-            input: Some(own(&io::stdin())?).filter(|_| !terminal::input_is_out_of_reach()),
-            output: own(&io::stdout())?,
-            error: own(&io::stderr())?,
-        };
         let (ending, (reporter, reports)) = (machine.ending().clone(), mpsc::channel());
         let relay = move || {
             let on_start = || {
@@ -107,7 +100,7 @@ impl Session {
                 }
                 send_window_size(&outbox);
             };
-            match streams::relay(self.channel, &outbox, streams, on_start) {
+            match streams::relay(self.channel, &outbox, self.streams, on_start) {
                 Ok(Some(report)) => {
                     let outcome = Outcome::Exited(report.status);
                     _ = reporter.send(report);
@@ -148,7 +141,7 @@ fn forward_signals(outbox: Outbox, progress: Arc<Mutex<Progress>>) -> impl FnMut
 }
 
 fn send_window_size(outbox: &Outbox) {
-    if let Some(size) = terminal::size() {
+    if let Some(size) = window_size() {
         outbox.send(ToGuest::Resize(size));
     }
 }

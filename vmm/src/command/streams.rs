@@ -92,7 +92,7 @@ pub fn relay(
                 ToHost::InputTaken(count) => _ = credit.try_send(count),
                 ToHost::Data(stream, data) => {
                     let sink = &mut sinks[stream as usize];
-                    if let Some(Err(error)) = sink.as_mut().map(|sink| write_all(sink, data)) {
+                    if let Some(Err(error)) = sink.as_ref().map(|sink| write_all(sink, data)) {
                         // The command's next write then fails as it would have on the host.
                         *sink = None;
                         outbox.send(ToGuest::Close(stream));
@@ -146,9 +146,9 @@ fn feed(mut input: Option<File>, outbox: &Outbox, credits: &Receiver<usize>) {
     }
 }
 
-fn write_all(sink: &mut File, mut data: &[u8]) -> io::Result<()> {
+pub fn write_all(mut sink: &File, mut data: &[u8]) -> io::Result<()> {
     while !data.is_empty() {
-        match patiently(sink, PollFlags::POLLOUT, |sink| sink.write(data))? {
+        match patiently(&mut sink, PollFlags::POLLOUT, |sink| sink.write(data))? {
             0 => return Err(ErrorKind::WriteZero.into()),
             count => data = &data[count..],
         }

@@ -11,6 +11,7 @@
 //! | Another user's identity | Requests run as the VMM's user, whoever they claim to be from |
 //! | A device, a pipe or a socket of the host | Only files and directories are opened, and no device node is made |
 
+mod nodes;
 mod private;
 mod requests;
 
@@ -30,8 +31,11 @@ use fuse_backend_rs::passthrough::{CachePolicy, Config, PassthroughFs};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 
+use nodes::Nodes;
 pub use private::PRIVATE_DIRECTORIES;
 use private::Private;
+
+use crate::devices::lock;
 
 /// The server switches to a request's user unless that is 0.
 const AS_OURSELVES: &Context = &Context {
@@ -50,6 +54,7 @@ pub enum Access {
 
 pub struct Share {
     files: PassthroughFs,
+    nodes: Mutex<Nodes>,
     access: Access,
     private: Private,
     /// The permissions that the process's umask takes from new files.
@@ -59,13 +64,25 @@ pub struct Share {
 }
 
 impl Share {
+    /// It holds about this many `descriptors`, besides those of open files.
+    ///
     /// Clears the process's umask for a moment, so no other thread may be creating files.
-    pub fn new(directory: &Path, access: Access) -> Result<Self> {
-        Self::hiding(directory, access, Private::new(&PRIVATE_DIRECTORIES))
-            .with_context(|| format!("cannot share {}", directory.display()))
+    pub fn new(directory: &Path, access: Access, descriptors: usize) -> Result<Self> {
+        Self::hiding(
+            directory,
+            access,
+            descriptors,
+            Private::new(&PRIVATE_DIRECTORIES),
+        )
+        .with_context(|| format!("cannot share {}", directory.display()))
     }
 
-    fn hiding(directory: &Path, access: Access, private: Private) -> Result<Self> {
+    fn hiding(
+        directory: &Path,
+        access: Access,
+        descriptors: usize,
+        private: Private,
+    ) -> Result<Self> {
         let root = File::options()
             .read(true)
             .custom_flags(libc::O_PATH | libc::O_DIRECTORY)
@@ -97,6 +114,7 @@ impl Share {
         imported?;
         Ok(Self {
             files,
+            nodes: Mutex::new(Nodes::new(descriptors)),
             access,
             private,
             umask: process_umask.bits(),
@@ -116,25 +134,37 @@ impl Share {
     }
 
     /// For requests that add or remove the name.
-    fn check_changeable(&self, name: &CStr) -> io::Result<()> {
-        self.check_writable().and_then(|()| check_name(name))
+    fn begin_change(&self, inodes: &[u64], name: &CStr) -> io::Result<()> {
+        self.check_writable()?;
+        check_name(name)?;
+        self.hold(inodes)
+    }
+
+    /// Every request that names a file starts with this.
+    fn hold(&self, inodes: &[u64]) -> io::Result<()> {
+        lock(&self.nodes).hold(&self.files, inodes)
     }
 
     /// Lets the guest learn of a file that the server has just looked up, unless it is private.
-    fn admit(&self, mut entry: Entry) -> io::Result<Entry> {
-        let identity = (entry.attr.st_dev, entry.attr.st_ino);
-        let path = || self.files.readlinkat_proc_file(entry.inode);
-        if !matches!(self.private.contains(identity, path), Ok(false)) {
+    fn admit(&self, mut entry: Entry, parent: u64, name: &CStr) -> io::Result<Entry> {
+        if self.is_private(&entry) {
             self.files.forget(AS_OURSELVES, entry.inode, 1);
             return Err(Errno::ENOENT.into());
         }
+        lock(&self.nodes).add(&self.files, entry.inode, parent, name);
         // The guest sees one file system, so inode numbers must be unique across the host's.
         entry.attr.st_ino = entry.inode;
         Ok(entry)
     }
 
-    /// Admits a new file, with the permissions that the guest's umask left it, whatever ours is.
-    fn admit_new(&self, mut entry: Entry, mode: u32) -> io::Result<Entry> {
+    fn is_private(&self, entry: &Entry) -> bool {
+        let identity = (entry.attr.st_dev, entry.attr.st_ino);
+        let path = || self.files.readlinkat_proc_file(entry.inode);
+        self.private.contains(identity, path).unwrap_or(true)
+    }
+
+    /// Gives a new file the permissions that the guest's umask left it, whatever ours is.
+    fn with_mode(&self, mut entry: Entry, mode: u32) -> Entry {
         if mode & self.umask != 0 {
             let mut wanted = entry.attr;
             wanted.st_mode |= mode & self.umask;
@@ -146,7 +176,7 @@ impl Share {
                 entry.attr = attr;
             }
         }
-        self.admit(entry)
+        entry
     }
 
     /// Where a file is on the host now.

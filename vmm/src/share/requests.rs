@@ -1,9 +1,8 @@
 //! The FUSE requests that a share serves. Any other gets ENOSYS, after which Linux does without it.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::io::Result;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Once;
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{CreateIn, stat64, statvfs64};
@@ -20,13 +19,14 @@ const APPEND: u32 = libc::O_APPEND.cast_unsigned();
 const EXCLUSIVE: u32 = libc::O_EXCL.cast_unsigned();
 /// Other flags are for the guest's own kernel, or, like O_NOATIME, need a privilege on the host.
 const HOST_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
-/// Bounds the buffer that the server allocates.
-const LARGEST_LISTING: u32 = 1 << 20;
+/// Bounds the buffer that the server allocates, and the descriptors that one listing opens.
+const LARGEST_LISTING: u32 = 8192;
 
 type Opened = (Option<u64>, OpenOptions, Option<u32>);
 
 impl Share {
-    fn note_appending(&self, handle: Option<u64>, flags: u32) {
+    fn note_opened(&self, inode: u64, handle: Option<u64>, flags: u32) {
+        lock(&self.nodes).count_handles(inode, 1);
         let writes = flags.cast_signed() & libc::O_ACCMODE != libc::O_RDONLY;
         lock(&self.appending).extend(handle.filter(|_| writes && flags & APPEND != 0));
     }
@@ -40,7 +40,9 @@ impl FileSystem for Share {
         let common = FsOptions::ASYNC_READ
             | FsOptions::BIG_WRITES
             | FsOptions::MAX_PAGES
-            | FsOptions::PARALLEL_DIROPS;
+            | FsOptions::PARALLEL_DIROPS
+            | FsOptions::DO_READDIRPLUS
+            | FsOptions::READDIRPLUS_AUTO;
         let particular = match self.access {
             // Opening and closing then cost no request.
             Access::ReadOnly => {
@@ -56,48 +58,40 @@ impl FileSystem for Share {
 
     fn lookup(&self, _: &Context, parent: u64, name: &CStr) -> Result<Entry> {
         check_name(name)?;
-        let found = self.files.lookup(AS_OURSELVES, parent, name);
-        if found
-            .as_ref()
-            .is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE))
-        {
-            static REPORT: Once = Once::new();
-            REPORT.call_once(|| {
-                log::warn!(
-                    "the guest has visited more files than pmcvm may hold open, and now gets errors. \
-                     Raise the limit that `ulimit -Hn` shows."
-                );
-            });
-        }
-        self.admit(found?)
+        self.hold(&[parent])?;
+        self.admit(self.files.lookup(AS_OURSELVES, parent, name)?, parent, name)
     }
 
     fn forget(&self, _: &Context, inode: u64, count: u64) {
-        self.files.forget(AS_OURSELVES, inode, count);
+        lock(&self.nodes).forget(&self.files, inode, count);
     }
 
     fn getattr(&self, _: &Context, inode: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
+        self.hold(&[inode])?;
         let (mut attr, timeout) = self.files.getattr(AS_OURSELVES, inode, None)?;
         attr.st_ino = inode;
         Ok((attr, timeout))
     }
 
     fn readlink(&self, _: &Context, inode: u64) -> Result<Vec<u8>> {
+        self.hold(&[inode])?;
         self.files.readlink(AS_OURSELVES, inode)
     }
 
     fn statfs(&self, _: &Context, inode: u64) -> Result<statvfs64> {
+        self.hold(&[inode])?;
         self.files.statfs(AS_OURSELVES, inode)
     }
 
     fn open(&self, _: &Context, inode: u64, flags: u32, _: u32) -> Result<Opened> {
+        self.hold(&[inode])?;
         if flags & HOST_FLAGS != 0 {
             self.check_writable()?;
         }
         let opened = self
             .files
             .open(AS_OURSELVES, inode, flags & HOST_FLAGS, 0)?;
-        self.note_appending(opened.0, flags);
+        self.note_opened(inode, opened.0, flags);
         Ok(opened)
     }
 
@@ -112,6 +106,7 @@ impl FileSystem for Share {
         _: Option<u64>,
         _: u32,
     ) -> Result<usize> {
+        self.hold(&[inode])?;
         self.files
             .read(AS_OURSELVES, inode, handle, to, size, offset, None, 0)
     }
@@ -127,6 +122,7 @@ impl FileSystem for Share {
         _: Option<u64>,
     ) -> Result<()> {
         lock(&self.appending).remove(&handle);
+        lock(&self.nodes).count_handles(inode, -1);
         self.files
             .release(AS_OURSELVES, inode, 0, handle, false, false, None)
     }
@@ -140,7 +136,10 @@ impl FileSystem for Share {
     }
 
     fn opendir(&self, _: &Context, inode: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
-        self.files.opendir(AS_OURSELVES, inode, 0)
+        self.hold(&[inode])?;
+        let opened = self.files.opendir(AS_OURSELVES, inode, 0)?;
+        self.note_opened(inode, None, 0);
+        Ok(opened)
     }
 
     fn readdir(
@@ -152,12 +151,55 @@ impl FileSystem for Share {
         offset: u64,
         add: &mut dyn FnMut(DirEntry) -> Result<usize>,
     ) -> Result<()> {
+        self.hold(&[inode])?;
         let size = size.min(LARGEST_LISTING);
         self.files
             .readdir(AS_OURSELVES, inode, handle, size, offset, add)
     }
 
+    fn readdirplus(
+        &self,
+        _: &Context,
+        parent: u64,
+        handle: u64,
+        size: u32,
+        offset: u64,
+        add: &mut dyn FnMut(DirEntry, Entry) -> Result<usize>,
+    ) -> Result<()> {
+        self.hold(&[parent])?;
+        let add_unless_private = &mut |listed: DirEntry, mut entry: Entry| {
+            if self.is_private(&entry) {
+                self.files.forget(AS_OURSELVES, entry.inode, 1);
+                // Nothing added would mean that the listing is full.
+                return Ok(1);
+            }
+            entry.attr.st_ino = entry.inode;
+            let added = add(
+                DirEntry {
+                    ino: entry.inode,
+                    ..listed
+                },
+                entry,
+            )?;
+            if added > 0 {
+                let name = CString::new(listed.name)?;
+                lock(&self.nodes).add(&self.files, entry.inode, parent, &name);
+            }
+            Ok(added)
+        };
+        let size = size.min(LARGEST_LISTING);
+        self.files.readdirplus(
+            AS_OURSELVES,
+            parent,
+            handle,
+            size,
+            offset,
+            add_unless_private,
+        )
+    }
+
     fn releasedir(&self, _: &Context, inode: u64, _: u32, handle: u64) -> Result<()> {
+        lock(&self.nodes).count_handles(inode, -1);
         self.files.releasedir(AS_OURSELVES, inode, 0, handle)
     }
 
@@ -222,6 +264,7 @@ impl FileSystem for Share {
         handle: Option<u64>,
         valid: SetattrValid,
     ) -> Result<(stat64, Duration)> {
+        self.hold(&[inode])?;
         self.check_writable()?;
         let (mut attr, timeout) = self
             .files
@@ -237,7 +280,7 @@ impl FileSystem for Share {
         name: &CStr,
         asked: CreateIn,
     ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
-        self.check_changeable(name)?;
+        self.begin_change(&[parent], name)?;
         // Exclusive, because a file that exists must be admitted before it is opened.
         let exclusive = CreateIn {
             flags: asked.flags & HOST_FLAGS | EXCLUSIVE,
@@ -246,8 +289,12 @@ impl FileSystem for Share {
         };
         match self.files.create(AS_OURSELVES, parent, name, exclusive) {
             Ok((entry, handle, options, _)) => {
-                self.note_appending(handle, asked.flags);
-                let entry = self.admit_new(entry, asked.mode & !asked.umask)?;
+                let entry = self.admit(
+                    self.with_mode(entry, asked.mode & !asked.umask),
+                    parent,
+                    name,
+                )?;
+                self.note_opened(entry.inode, handle, asked.flags);
                 Ok((entry, handle, options, None))
             }
             Err(error)
@@ -264,9 +311,9 @@ impl FileSystem for Share {
     }
 
     fn mkdir(&self, _: &Context, parent: u64, name: &CStr, mode: u32, umask: u32) -> Result<Entry> {
-        self.check_changeable(name)?;
+        self.begin_change(&[parent], name)?;
         let entry = self.files.mkdir(AS_OURSELVES, parent, name, mode, umask)?;
-        self.admit_new(entry, mode & !umask)
+        self.admit(self.with_mode(entry, mode & !umask), parent, name)
     }
 
     fn mknod(
@@ -278,24 +325,23 @@ impl FileSystem for Share {
         _: u32,
         umask: u32,
     ) -> Result<Entry> {
-        self.check_changeable(name)?;
+        self.begin_change(&[parent], name)?;
         let mode = mode & !umask;
         if ![libc::S_IFREG, libc::S_IFIFO, libc::S_IFSOCK].contains(&(mode & libc::S_IFMT)) {
             return Err(Errno::EPERM.into());
         }
-        self.admit_new(
-            self.files.mknod(AS_OURSELVES, parent, name, mode, 0, 0)?,
-            mode,
-        )
+        let entry = self.files.mknod(AS_OURSELVES, parent, name, mode, 0, 0)?;
+        self.admit(self.with_mode(entry, mode), parent, name)
     }
 
     fn symlink(&self, _: &Context, target: &CStr, parent: u64, name: &CStr) -> Result<Entry> {
-        self.check_changeable(name)?;
-        self.admit(self.files.symlink(AS_OURSELVES, target, parent, name)?)
+        self.begin_change(&[parent], name)?;
+        let entry = self.files.symlink(AS_OURSELVES, target, parent, name)?;
+        self.admit(entry, parent, name)
     }
 
     fn link(&self, _: &Context, inode: u64, parent: u64, name: &CStr) -> Result<Entry> {
-        self.check_changeable(name)?;
+        self.begin_change(&[inode, parent], name)?;
         // The server's own way, from a descriptor, needs a privilege before Linux 6.10.
         let directory = self.path_of(parent)?;
         if !directory.symlink_metadata()?.is_dir() {
@@ -315,23 +361,31 @@ impl FileSystem for Share {
         new_name: &CStr,
         flags: u32,
     ) -> Result<()> {
-        self.check_changeable(old_name)?;
+        self.begin_change(&[from, to], old_name)?;
         check_name(new_name)?;
         // A whiteout is a device node.
         if flags & libc::RENAME_WHITEOUT != 0 {
             return Err(Errno::EINVAL.into());
         }
         self.files
-            .rename(AS_OURSELVES, from, old_name, to, new_name, flags)
+            .rename(AS_OURSELVES, from, old_name, to, new_name, flags)?;
+        // After an exchange both names exist.
+        for (parent, name) in [(to, new_name), (from, old_name)] {
+            if let Ok(Entry { inode, .. }) = self.files.lookup(AS_OURSELVES, parent, name) {
+                lock(&self.nodes).place(&self.files, inode, parent, name);
+                self.files.forget(AS_OURSELVES, inode, 1);
+            }
+        }
+        Ok(())
     }
 
     fn unlink(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
-        self.check_changeable(name)?;
+        self.begin_change(&[parent], name)?;
         self.files.unlink(AS_OURSELVES, parent, name)
     }
 
     fn rmdir(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
-        self.check_changeable(name)?;
+        self.begin_change(&[parent], name)?;
         self.files.rmdir(AS_OURSELVES, parent, name)
     }
 }

@@ -1,4 +1,5 @@
 //! These requests come straight to the server, as from a guest kernel that checks nothing.
+//! The shares may hold one descriptor, so every file has to be found again for every request.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -34,7 +35,7 @@ impl Host {
         symlink(host.path("outside"), host.path("shared/to-directory")).unwrap();
         symlink("../outside/file", host.path("shared/to-file")).unwrap();
         let private = Private::new(&[host.path("shared/private")]);
-        let share = Share::hiding(&host.path("shared"), access, private).unwrap();
+        let share = Share::hiding(&host.path("shared"), access, 1, private).unwrap();
         share.init(FsOptions::all()).unwrap();
         (host, share)
     }
@@ -228,11 +229,64 @@ fn private_directories_do_not_exist() {
     fs::rename(host.path("shared/private"), host.path("shared/renamed")).unwrap();
     assert!(share.lookup(GUEST, ROOT_ID, c"renamed").is_err());
 
-    let root = Share::new(Path::new("/"), Access::ReadOnly).unwrap();
+    let root = Share::new(Path::new("/"), Access::ReadOnly, 1).unwrap();
     assert!(root.lookup(GUEST, ROOT_ID, c"usr").is_ok());
     for name in [c"proc", c"sys", c"dev", c"run"] {
         let error = root.lookup(GUEST, ROOT_ID, name).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::NotFound);
     }
-    assert!(Share::new(Path::new("/proc/self"), Access::ReadOnly).is_err());
+    assert!(Share::new(Path::new("/proc/self"), Access::ReadOnly, 1).is_err());
+}
+
+#[test]
+fn files_outnumber_descriptors_and_are_found_again_after_a_move() {
+    let (host, share) = Host::new(Access::ReadWrite);
+    for number in 0..300 {
+        fs::write(
+            host.path(&format!("shared/directory/{number}")),
+            vec![0; number],
+        )
+        .unwrap();
+    }
+    let directory = find(&share, c"directory");
+    let files: Vec<_> = (0..300)
+        .map(|number| std::ffi::CString::new(format!("{number}")).unwrap())
+        .map(|name| share.lookup(GUEST, directory, &name).unwrap().inode)
+        .collect();
+    let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let open = open.filter(|fd| fs::read_link(fd.path()).is_ok_and(|to| to.starts_with(&host.0)));
+    assert!(open.count() < 10);
+
+    let size = |inode| share.getattr(GUEST, inode, None).map(|(it, _)| it.st_size);
+    share
+        .rename(GUEST, ROOT_ID, c"directory", ROOT_ID, c"moved", 0)
+        .unwrap();
+    share.forget(GUEST, directory, 1);
+    let (nameless, _) = create(&share, ROOT_ID, c"temporary", TRUNCATE).unwrap();
+    share.unlink(GUEST, ROOT_ID, c"temporary").unwrap();
+    assert!(
+        (0..)
+            .zip(&files)
+            .all(|(number, &inode)| size(inode).unwrap() == number)
+    );
+    assert_eq!(size(nameless).unwrap(), 0);
+
+    fs::rename(host.path("outside/file"), host.path("shared/moved/7")).unwrap();
+    assert_eq!(
+        size(files[7]).unwrap_err().raw_os_error(),
+        Some(libc::ESTALE)
+    );
+}
+
+#[test]
+fn a_listing_leaves_out_what_is_private() {
+    let (_host, share) = Host::new(Access::ReadOnly);
+    let mut names = Vec::new();
+    let add = &mut |listed: fuse_backend_rs::api::filesystem::DirEntry, _| {
+        names.push(String::from_utf8_lossy(listed.name).into_owned());
+        Ok(1)
+    };
+    share.readdirplus(GUEST, ROOT_ID, 0, 4096, 0, add).unwrap();
+    names.sort();
+    assert_eq!(names, ["directory", "file", "to-directory", "to-file"]);
 }

@@ -1,32 +1,32 @@
 //! A shared directory (virtio 1.2, section 5.11). Its queues carry FUSE messages.
 
+use fuse_backend_rs::api::filesystem::FileSystem as Files;
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{Reader, VirtioFsWriter};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::{BrokenQueue, Description, Device, Queues};
-use crate::share::Share;
 
 const TAG_SIZE: usize = 36;
 /// One for urgent requests, and one for the rest.
 const QUEUE_COUNT: usize = 2;
 
-pub struct FileSystem {
+pub struct FileSystem<F: Files + Sync> {
     tag: Vec<u8>,
-    server: Server<Share>,
+    server: Server<F>,
 }
 
-impl FileSystem {
+impl<F: Files + Sync> FileSystem<F> {
     /// The guest mounts it by `tag`.
-    pub fn new(tag: &[u8], share: Share) -> Self {
+    pub fn new(tag: &[u8], files: F) -> Self {
         Self {
             tag: tag.to_vec(),
-            server: Server::new(share),
+            server: Server::new(files),
         }
     }
 }
 
-impl Device for FileSystem {
+impl<F: Files + Send + Sync> Device for FileSystem<F> {
     fn describe(&self) -> Description {
         let request_queues = 1u32;
         let mut config = self.tag.clone();
