@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::env;
 use std::fs::{self, DirBuilder, File};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufWriter, Read};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -53,14 +54,10 @@ pub(super) fn cached_in(directory: &Path, kernel: &KernelFile) -> Result<File> {
         "the cache is another user's"
     );
 
-    let mut checksum = flate2::Crc::new();
-    checksum.update(stream);
-    let name = format!(
-        "{}-{:x}-{:08x}",
-        kernel.release()?,
-        stream.len(),
-        checksum.sum()
-    );
+    // Not a CRC: the stream holds its own, which can cancel out.
+    let mut hash = DefaultHasher::new();
+    hash.write(stream);
+    let name = format!("{}-{:016x}", kernel.release()?, hash.finish());
     let path = directory.join(&name);
     if !path.metadata().is_ok_and(|copy| copy.len() == size) {
         DirBuilder::new()
