@@ -207,6 +207,7 @@ fn for_each_event_as_the_load_grows() {
             floor.check(name, &format!("taskset 1 {perf} probe count {work}"))
         });
     let results = Session::new("cost-scaling")
+        .take_short_turns()
         .guest("1", &guest, "--cpus 1")
         .guest("4", &guest, "--cpus 4")
         .run();

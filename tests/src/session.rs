@@ -65,6 +65,17 @@ impl Session {
         self
     }
 
+    /// For guests with more vCPUs than the lab has CPUs. A vCPU that waits for another spins away
+    /// its turn on the host, so long turns make such a guest very slow.
+    pub fn take_short_turns(&mut self) -> &mut Self {
+        if self.lab_options.is_some() {
+            self.script += "mount -t debugfs debug /sys/kernel/debug\n\
+                            echo 100000 >/sys/kernel/debug/sched/base_slice_ns\n\
+                            echo HRTICK >/sys/kernel/debug/sched/features\n";
+        }
+        self
+    }
+
     /// Packs `guest`, and returns a command that boots it. Further flags may be added.
     pub fn boot_command(&mut self, name: &str, guest: &Guest) -> String {
         let files = self.pack(name, guest);

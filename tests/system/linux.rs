@@ -21,12 +21,10 @@ const TEN_EVENTS: &str = "instructions:u,branches:u,instructions:u,branches:u,in
                           branches:u,instructions:u,branches:u,instructions:u,branches:u";
 
 /// Boots the other kernel, with page-table isolation, into the same programs.
-const KEXEC: &str = r#"rm /job; cat >/job <<JOB
-export METER=$METER
+const KEXEC: &str = r#"rm /job; cat >/job <<'JOB'
 echo '<<< after-kexec'
 probe rdpmc && probe step && dmesg | grep 'isolation: enabled' && uname -r
-echo ">>> \$?"; stty echo
-echo '<<< wander-after-kexec'; probe wander; echo ">>> \$?"; stty echo
+echo ">>> $?"; stty echo
 reboot -f
 JOB
 cd /
@@ -34,29 +32,52 @@ ls -d init job bin bin/* dev dev/console proc sys tmp usr usr/bin usr/bin/probe 
 kexec -l /next-kernel --initrd /next.img --append "$(cat /proc/cmdline) pti=on" && kexec -e"#;
 
 static SMP: LazyLock<Results> = LazyLock::new(|| {
-    install_packages(&["kexec-tools"]);
-    let next = debian_kernel("6.1-cloud").join("vmlinuz");
-    let guest = Guest::new("6.12")
-        .with("kexec")
-        .with(&format!("{}=/next-kernel", next.display()))
+    let topology = "(cd /sys/devices/system/cpu; cat online cpu1/topology/core_siblings_list cpu1/topology/thread_siblings_list)";
+    let guest = Guest::new("6.12-cloud")
         .check("wander", "probe wander")
         .check("second", "taskset 2 probe rdpmc && taskset 2 probe step")
-        .check("topology", "cd /sys/devices/system/cpu; cat online cpu1/topology/core_siblings_list cpu1/topology/thread_siblings_list; cd /tmp")
-        .check("group", "perf stat -x, -e '{instructions:u,branches:u}' known-loop")
-        .check("multiplex", &format!("perf stat -x, -e {TEN_EVENTS} work spin 150000000"))
-        .check("kernel-only", "taskset 1 probe count cpuid 20000 instructions:ka instructions:ua instructions:a")
-        .then("echo NEIGHBOUR-ON; usleep 20000")
-        .check("busy", "taskset 1 probe count spin 30000000 instructions:a cycles:a")
-        .check("asleep", "taskset 1 probe count sleep 100 instructions:a cycles:a")
+        .check("topology", topology)
+        .check(
+            "replug",
+            "for on in 0 1; do echo $on >/sys/devices/system/cpu/cpu1/online; done; probe wander",
+        )
+        .check("log", BAD_LOG_LINES);
+    let mut session = Session::new("linux-smp");
+    session
+        .take_short_turns()
+        .guest("smp", &guest, "--cpus 2")
+        .run()
+});
+
+static SINGLE: LazyLock<Results> = LazyLock::new(|| {
+    install_packages(&["kexec-tools"]);
+    let next = debian_kernel("6.1-cloud").join("vmlinuz");
+    let guest = Guest::new("6.12-cloud")
+        .with("kexec")
+        .with(&format!("{}=/next-kernel", next.display()))
+        .check(
+            "group",
+            "perf stat -x, -e '{instructions:u,branches:u}' known-loop",
+        )
+        .check(
+            "multiplex",
+            &format!("perf stat -x, -e {TEN_EVENTS} work spin 100000000"),
+        )
+        .check(
+            "kernel-only",
+            "probe count cpuid 10000 instructions:ka instructions:ua instructions:a",
+        )
+        .then("echo NEIGHBOUR-ON; usleep 10000")
+        .check("busy", "probe count spin 15000000 instructions:a cycles:a")
+        .check("asleep", "probe count sleep 100 instructions:a cycles:a")
         .then("echo NEIGHBOUR-OFF")
-        .check("replug", "for on in 0 1; do echo $on >/sys/devices/system/cpu/cpu1/online; done; probe wander")
         .check("log", BAD_LOG_LINES)
         .then(KEXEC);
-    let mut session = Session::new("linux-smp");
-    let boot = session.boot_command("smp", &guest);
-    let flags = "--cpus 2 --freeze-mode vcpu --append pti=off";
+    let mut session = Session::new("linux");
+    let boot = session.boot_command("on", &guest);
+    let flags = "--freeze-mode vcpu --append pti=off";
     session.step(
-        "smp",
+        "on",
         &format!("{boot} {flags} | {NEIGHBOUR}\n(exit ${{PIPESTATUS[0]}})"),
     );
 
@@ -71,9 +92,13 @@ static SMP: LazyLock<Results> = LazyLock::new(|| {
     session.run()
 });
 
-/// The guest's last act is a reboot, which is a success.
 fn smp() -> Output {
     SMP.step("smp").exits(0)
+}
+
+/// This guest's last act is a reboot, which is a success.
+fn single() -> Output {
+    SINGLE.step("on").exits(0)
 }
 
 #[track_caller]
@@ -99,12 +124,12 @@ fn the_second_vcpu_is_a_core_of_its_own_with_working_rdpmc() {
 
 #[test]
 fn events_in_a_group_agree() {
-    assert_known_loop(&smp().check("group"));
+    assert_known_loop(&single().check("group"));
 }
 
 #[test]
 fn ten_multiplexed_events_scale_to_the_truth() {
-    let stat = smp().check("multiplex");
+    let stat = single().check("multiplex");
     let lines: Vec<Vec<_>> = stat
         .stdout
         .lines()
@@ -113,9 +138,9 @@ fn ten_multiplexed_events_scale_to_the_truth() {
     assert_eq!(lines.len(), 10, "{stat}");
     for fields in lines {
         let truth = if fields[2] == "branches:u" {
-            150_000_000
+            100_000_000
         } else {
-            300_000_000
+            200_000_000
         };
         assert_near(fields[0].parse().unwrap(), truth, 5.0, &stat);
         assert!(
@@ -127,7 +152,7 @@ fn ten_multiplexed_events_scale_to_the_truth() {
 
 #[test]
 fn the_hypervisors_work_counts_as_kernel() {
-    let counts = smp().check("kernel-only");
+    let counts = single().check("kernel-only");
     let [kernel, user, both] =
         ["ka", "ua", "a"].map(|rings| counts.value(&format!("instructions:{rings}")));
     assert_near(kernel + user, both, 1.0, &counts);
@@ -136,11 +161,11 @@ fn the_hypervisors_work_counts_as_kernel() {
 
 #[test]
 fn a_busy_neighbour_adds_nothing() {
-    let counts = smp().check("busy");
-    assert_near(counts.value("instructions:a"), 60_000_000, 2.0, &counts);
+    let counts = single().check("busy");
+    assert_near(counts.value("instructions:a"), 30_000_000, 2.0, &counts);
     if *IN_LAB {
         assert!(
-            counts.value("host_user.instructions") > 20_000_000,
+            counts.value("host_user.instructions") > 10_000_000,
             "no neighbour ran: {counts}"
         );
         assert_near(
@@ -155,7 +180,7 @@ fn a_busy_neighbour_adds_nothing() {
 #[test]
 fn a_sleeping_guest_counts_nothing() {
     // A tenth of a second holds at least 100 million cycles. Falling asleep and waking take a few.
-    let counts = smp().check("asleep");
+    let counts = single().check("asleep");
     assert!(counts.value("cycles:a") < 2_000_000, "{counts}");
     assert!(counts.value("instructions:a") < 1_000_000, "{counts}");
 }
@@ -167,14 +192,14 @@ fn counters_work_after_a_vcpu_is_unplugged_and_plugged_in() {
 
 #[test]
 fn counters_work_after_kexec_into_a_kernel_with_kpti() {
-    let after = smp().check("after-kexec").prints(&["6.1."]);
+    let after = single().check("after-kexec").prints(&["6.1."]);
     common::assert_rdpmc(&after);
-    assert_wandered(&smp().check("wander-after-kexec"));
+    assert_clean_log(&single());
 }
 
 #[test]
 fn with_counters_off_perf_calls_them_not_supported() {
-    SMP.step("off").check("off").prints(&[
+    SINGLE.step("off").check("off").prints(&[
         "<not supported>,,instructions:u",
         "<not supported>,,branches:u",
     ]);
@@ -182,13 +207,14 @@ fn with_counters_off_perf_calls_them_not_supported() {
 
 #[test]
 fn piped_input_waits_for_the_guest_and_arrives_whole() {
-    let received = SMP.step("off").check("input");
-    assert_eq!(received.stdout, SMP.step("sent").stdout);
+    let received = SINGLE.step("off").check("input");
+    assert_eq!(received.stdout, SINGLE.step("sent").stdout);
 }
 
 #[test]
 fn a_panic_is_a_failure() {
-    SMP.step("off")
+    SINGLE
+        .step("off")
         .exits(125)
         .says(&["panicked"])
         .prints(&["Kernel panic"]);
