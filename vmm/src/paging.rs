@@ -1,6 +1,8 @@
 //! Guest memory by virtual address. `KVM_TRANSLATE` will not do: it is a system call for each page,
 //! and SMAP can make it refuse user pages.
 
+use std::sync::atomic::Ordering;
+
 use kvm_bindings::kvm_sregs;
 use vm_memory::{Bytes, GuestAddress};
 
@@ -45,7 +47,10 @@ impl<'a> AddressSpace<'a> {
         for level in (0..self.levels).rev() {
             let shift = OFFSET_BITS + INDEX_BITS * level;
             let index = address >> shift & ((1 << INDEX_BITS) - 1);
-            let entry: u64 = self.ram.read_obj(GuestAddress(table + 8 * index)).ok()?;
+            let entry: u64 = self
+                .ram
+                .load(GuestAddress(table + 8 * index), Ordering::Relaxed)
+                .ok()?;
             if entry & x86::PAGE_PRESENT == 0 {
                 return None;
             }

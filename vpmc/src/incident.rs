@@ -122,6 +122,7 @@ impl IncidentLog {
         }
     }
 
+    #[cold]
     pub fn report(&mut self, cause: Cause) {
         if self.seen.contains(&cause) {
             return;

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use kvm_ioctls::{SyncReg, VcpuFd};
@@ -20,7 +19,7 @@ use crate::{kvm, x86};
 
 /// Loading a new interrupt table causes no exit, so the trap is checked when a counter register is
 /// written. Once in this long is enough: a kexec takes longer to reach its first RDPMC.
-const TRAP_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+const TRAP_CHECK_MILLISECONDS: u64 = 10;
 
 pub struct VcpuCounters {
     pmu: VirtualPmu,
@@ -29,7 +28,9 @@ pub struct VcpuCounters {
     interrupt: OverflowInterrupt,
     /// A copy of the VM's, so that an access takes no lock. A miss refreshes it.
     patches: Patches,
-    trap_checked: Option<Instant>,
+    /// In ticks of the time-stamp counter, which costs a fifth of what the clock does to read.
+    trap_check_interval: u64,
+    trap_checked: Option<u64>,
 }
 
 impl VcpuCounters {
@@ -51,6 +52,7 @@ impl VcpuCounters {
             shared,
             ram,
             patches: Patches::default(),
+            trap_check_interval: TRAP_CHECK_MILLISECONDS * u64::from(tsc_khz.get()),
             trap_checked: None,
         })
     }
@@ -68,10 +70,10 @@ impl VcpuCounters {
     }
 
     pub fn write_msr(&mut self, vcpu: &mut VcpuFd, msr: u32, value: u64) -> Result<()> {
-        let now = Instant::now();
+        let now = time_stamp();
         if self
             .trap_checked
-            .is_none_or(|then| now - then >= TRAP_CHECK_INTERVAL)
+            .is_none_or(|then| now.wrapping_sub(then) >= self.trap_check_interval)
         {
             self.trap_checked = Some(now);
             self.arm_trap(vcpu)?;
@@ -186,6 +188,12 @@ impl VcpuCounters {
         }
         Ok(())
     }
+}
+
+#[allow(unsafe_code, reason = "the intrinsic is declared unsafe")]
+fn time_stamp() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { std::arch::x86_64::_rdtsc() }
 }
 
 fn raise_single_step(vcpu: &mut VcpuFd) -> Result<()> {

@@ -1,12 +1,14 @@
 //! Ends the VM from outside: on a signal, or when its time is up.
 
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
 use event_manager::{EventOps, Events, MutEventSubscriber};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::{Ending, Outcome};
@@ -27,7 +29,7 @@ const TERMINATING: [Signal; 11] = [
 ];
 
 pub struct Watchdog {
-    signals: SignalFd,
+    signals: &'static PipeReader,
     timer: TimerFd,
     limit: Duration,
     ending: Ending,
@@ -37,27 +39,43 @@ pub struct Watchdog {
 impl Watchdog {
     /// Call this before any thread is started, so that they all inherit the blocked signals.
     pub fn new(limit: Option<Duration>, ending: Ending) -> Result<Self> {
-        let watched: SigSet = TERMINATING
-            .into_iter()
-            .chain([Signal::SIGWINCH])
-            .filter(|&signal| !is_ignored(signal))
-            .collect();
-        watched.thread_block()?;
+        let signals = signal_pipe()?;
         let mut timer = TimerFd::new()?;
         if let Some(limit) = limit {
             timer.reset(limit, None)?;
         }
         Ok(Self {
-            signals: SignalFd::with_flags(
-                &watched,
-                SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
-            )?,
+            signals,
             timer,
             limit: limit.unwrap_or_default(),
             ending,
             interceptor: Box::new(|_| false),
         })
     }
+}
+
+/// Gives the number of each signal that the process gets, as one byte.
+///
+/// A signalfd would be simpler, but it wakes its reader at every signal to any thread, and so
+/// would add two context switches to each counter overflow.
+fn signal_pipe() -> Result<&'static PipeReader> {
+    static PIPE: OnceLock<PipeReader> = OnceLock::new();
+    if let Some(reader) = PIPE.get() {
+        return Ok(reader);
+    }
+    let watched: SigSet = (TERMINATING.into_iter().chain([Signal::SIGWINCH]))
+        .filter(|&signal| !is_ignored(signal))
+        .collect();
+    watched.thread_block()?;
+    let (reader, mut writer) = io::pipe()?;
+    thread::Builder::new()
+        .name("signals".into())
+        .spawn(move || {
+            while let Ok(signal) = watched.wait()
+                && writer.write_all(&[signal as u8]).is_ok()
+            {}
+        })?;
+    Ok(PIPE.get_or_init(|| reader))
 }
 
 /// A blocked signal is queued even if it is ignored, which would defeat `nohup`.
@@ -76,16 +94,18 @@ fn is_ignored(signal: Signal) -> bool {
 
 impl MutEventSubscriber for Watchdog {
     fn init(&mut self, ops: &mut EventOps) {
-        self.ending.watch(ops, &self.signals);
+        self.ending.watch(ops, self.signals);
         self.ending.watch(ops, &self.timer);
         self.ending.watch(ops, self.ending.event());
     }
 
     fn process(&mut self, events: Events, _: &mut EventOps) {
+        let mut number = [0];
         if events.fd() == self.timer.as_raw_fd() {
             self.ending.finish(Ok(Outcome::TimedOut(self.limit)));
-        } else if let Ok(Some(received)) = self.signals.read_signal()
-            && let Ok(signal) = Signal::try_from(received.ssi_signo.cast_signed())
+        } else if events.fd() == self.signals.as_raw_fd()
+            && self.signals.read_exact(&mut number).is_ok()
+            && let Ok(signal) = Signal::try_from(i32::from(number[0]))
             && !(self.interceptor)(signal)
             && TERMINATING.contains(&signal)
         {

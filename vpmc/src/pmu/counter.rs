@@ -16,10 +16,16 @@ pub(super) struct Program {
     pub interrupts: bool,
 }
 
-/// A counter that the host is counting for.
-struct Running {
+/// What a program means. A task switch starts the same program again, so the last one is kept.
+#[derive(Clone, Copy)]
+struct Meaning {
+    program: Program,
     demand: Demand,
     counts_instructions: bool,
+}
+
+/// The host events that are counting for a counter.
+struct Running {
     main: Tap,
     vmm_share: Option<Tap>,
 }
@@ -30,6 +36,7 @@ pub(super) struct Counter {
     value_mask: u64,
     value: u64,
     program: Option<Program>,
+    meaning: Option<Meaning>,
     /// `None` with a program means that the event was refused, and the counter stands still.
     running: Option<Running>,
 }
@@ -42,6 +49,7 @@ impl Counter {
             value_mask,
             value: 0,
             program: None,
+            meaning: None,
             running: None,
         }
     }
@@ -60,22 +68,21 @@ impl Counter {
     }
 
     pub fn counts_host(&self) -> bool {
-        let demand = self.running.as_ref().map(|running| running.demand);
-        demand.is_some_and(|demand| demand.main.scope.includes_host())
+        (self.in_effect()).is_some_and(|meaning| meaning.demand.main.scope.includes_host())
     }
 
     /// The ring filter, if the counter is counting every instruction.
     pub fn instruction_rings(&self) -> Option<Rings> {
-        self.running
-            .as_ref()
-            .filter(|running| running.counts_instructions)?;
-        self.program.map(|program| program.rings)
+        let meaning = self
+            .in_effect()
+            .filter(|meaning| meaning.counts_instructions)?;
+        Some(meaning.program.rings)
     }
 
     /// Whether the next overflow is too close for the host to signal it on time.
     pub fn overflow_is_too_close(&self) -> bool {
-        let demand = self.running.as_ref().map(|running| running.demand);
-        demand.is_some_and(|demand| self.distance_to_wrap() < demand.shortest_period)
+        (self.in_effect())
+            .is_some_and(|meaning| self.distance_to_wrap() < meaning.demand.shortest_period)
     }
 
     /// Returns whether the counter wrapped.
@@ -116,69 +123,92 @@ impl Counter {
     pub fn start(
         &mut self,
         program: Program,
-        event: Result<Event, Refusal>,
+        event: impl FnOnce() -> Result<Event, Refusal>,
         mode: FreezeMode,
         host: &mut HostEvents,
     ) {
         self.program = Some(program);
-        match self.connect(program, event, mode, host) {
-            Ok(running) => self.running = Some(running),
-            Err(cause) => host.incidents.report(cause),
+        if self
+            .meaning
+            .is_none_or(|meaning| meaning.program != program)
+        {
+            self.meaning = self.interpret(program, event(), mode, host);
         }
+        let Some(Meaning { demand, .. }) = &self.meaning else {
+            return;
+        };
+        let main = match host.tap(&demand.main, self.lane) {
+            Ok(tap) => tap,
+            Err(error) => return host.incidents.report(rejection(program, &error)),
+        };
+        let vmm_share = demand.vmm_share.as_ref().and_then(|request| {
+            host.tap(request, self.lane)
+                .inspect_err(|_| host.incidents.report(Cause::VmmShareMissing))
+                .ok()
+        });
+        self.running = Some(Running { main, vmm_share });
         self.watch_for_overflow(host);
     }
 
     /// Asks the host for a wake-up when a settled counter will wrap.
     pub fn watch_for_overflow(&self, host: &mut HostEvents) {
-        let (Some(program), Some(running)) = (self.program, &self.running) else {
-            return;
-        };
         // Without an interrupt, a wrap is found soon enough by the arithmetic of the next access.
-        if program.interrupts {
-            let floor = running.demand.shortest_period;
-            if let Err(error) = host.wake_after(&running.main, self.distance_to_wrap(), floor) {
-                host.incidents.report(rejection(program, &error));
-            }
+        if let (
+            Some(Meaning {
+                program, demand, ..
+            }),
+            Some(running),
+        ) = (&self.meaning, &self.running)
+            && program.interrupts
+            && let Err(error) = host.wake_after(
+                &running.main,
+                self.distance_to_wrap(),
+                demand.shortest_period,
+            )
+        {
+            host.incidents.report(rejection(*program, &error));
         }
+    }
+
+    fn in_effect(&self) -> Option<&Meaning> {
+        self.meaning.as_ref().filter(|_| self.running.is_some())
     }
 
     fn distance_to_wrap(&self) -> u64 {
         self.value_mask - self.value + 1
     }
 
-    fn connect(
+    /// Reports a refusal or an approximation.
+    #[inline(never)]
+    fn interpret(
         &self,
         program: Program,
         event: Result<Event, Refusal>,
         mode: FreezeMode,
         host: &mut HostEvents,
-    ) -> Result<Running, Cause> {
+    ) -> Option<Meaning> {
         let code = program.code;
-        let refused = |reason| Cause::Refused { code, reason };
-        let event = event.map_err(refused)?;
-        let demand = policy::demand(mode, self.backing, event, program.rings).map_err(refused)?;
+        let (kind, demand) = event
+            .and_then(|event| {
+                Ok((
+                    event.kind,
+                    policy::demand(mode, self.backing, event, program.rings)?,
+                ))
+            })
+            .inspect_err(|&reason| host.incidents.report(Cause::Refused { code, reason }))
+            .ok()?;
         if self.backing == Backing::Clock {
-            if event.kind == Kind::Cycles {
+            if kind == Kind::Cycles {
                 host.incidents.report(Cause::CyclesFromClock);
             }
             if mode == FreezeMode::Guest {
                 host.incidents.report(Cause::ClockInGuestMode);
             }
         }
-
-        let main = host
-            .tap(demand.main, self.lane)
-            .map_err(|error| rejection(program, &error))?;
-        let vmm_share = demand.vmm_share.and_then(|request| {
-            host.tap(request, self.lane)
-                .inspect_err(|_| host.incidents.report(Cause::VmmShareMissing))
-                .ok()
-        });
-        Ok(Running {
+        Some(Meaning {
+            program,
             demand,
-            counts_instructions: event.kind == Kind::Instructions,
-            main,
-            vmm_share,
+            counts_instructions: kind == Kind::Instructions,
         })
     }
 }

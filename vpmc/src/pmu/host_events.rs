@@ -7,15 +7,14 @@
 use std::io;
 use std::time::Duration;
 
-use crate::backend::{Backend, FAR_PERIOD, HostEvent, Request, Source};
+use super::wakeups::Wakeups;
+use crate::backend::{Backend, FAR_PERIOD, HostEvent, Request, Scope, Source};
 use crate::incident::{Cause, IncidentLog};
 
 /// Open events for each vCPU. Each costs a descriptor and two locked pages.
 const MOST_OPEN: usize = 32;
 /// A lost counter raises no signal, so a busy vCPU looks this often.
 const PATROL_INTERVAL: Duration = Duration::from_millis(250);
-/// An overflow further off than this is not worth a system call to put off a wake-up.
-const NEAR: u64 = 1 << 40;
 
 /// Which of the plan's hardware counters an event may occupy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,11 +44,8 @@ struct Entry {
     event: Box<dyn HostEvent>,
     state: State,
     last_use: u64,
-    period: u64,
-    /// The count at which the host next wakes the thread.
-    wake_at: u64,
-    /// Wake-ups since a counter last asked for one.
-    stray_wakeups: u64,
+    released_at: u64,
+    wakeups: Wakeups,
 }
 
 impl Entry {
@@ -61,20 +57,11 @@ impl Entry {
         // If this fails the event keeps its counter, and whoever then goes without is reported.
         let _ = self.event.set_enabled(false);
         self.state = State::Disabled;
-    }
-
-    fn catch_up(&mut self, count: u64) {
-        if let Some(past) = count.checked_sub(self.wake_at) {
-            let wakeups = past / self.period + 1;
-            self.wake_at += wakeups * self.period;
-            self.stray_wakeups += wakeups;
-        }
+        self.wakeups.forget_target();
     }
 
     fn set_period(&mut self, count: u64, period: u64) -> io::Result<()> {
-        self.period = self.event.set_period(period)?;
-        self.wake_at = count + self.period;
-        self.stray_wakeups = 0;
+        self.wakeups.restart(count, self.event.set_period(period)?);
         Ok(())
     }
 }
@@ -108,18 +95,26 @@ impl HostEvents {
     }
 
     /// Starts counting `request` from now.
-    pub fn tap(&mut self, request: Request, lane: Lane) -> io::Result<Tap> {
+    pub fn tap(&mut self, request: &Request, lane: Lane) -> io::Result<Tap> {
         if let Some(index) = self.find(request, lane, State::Idle) {
             let entry = &mut self.entries[index];
             let reading = entry.event.read();
             if reading.scheduled {
                 entry.state = State::Tapped;
                 let count = reading.count;
+                // Some program has run since, so this is no interrupt handler restarting its counter.
+                if request.scope == Scope::GuestUser && count != entry.released_at {
+                    entry.wakeups.forget_target();
+                }
                 return Ok(Tap { index, count });
             }
             entry.disable();
         }
+        self.tap_by_system_call(*request, lane)
+    }
 
+    #[cold]
+    fn tap_by_system_call(&mut self, request: Request, lane: Lane) -> io::Result<Tap> {
         // Counters lost so far have missed events. Those that the changes below upset have not.
         self.report_losses();
         let index = self.enable(request, lane)?;
@@ -151,23 +146,17 @@ impl HostEvents {
         self.uses += 1;
         let entry = &mut self.entries[tap.index];
         (entry.state, entry.last_use) = (State::Idle, self.uses);
+        entry.released_at = tap.count;
     }
 
     /// Has the thread woken `distance` events after the last drain, or `floor` if that is more.
     pub fn wake_after(&mut self, tap: &Tap, distance: u64, floor: u64) -> io::Result<()> {
         let entry = &mut self.entries[tap.index];
-        entry.catch_up(tap.count);
-        let armed = entry.wake_at.saturating_sub(tap.count);
-        let latest = distance.max(floor);
-        if distance < NEAR {
-            entry.stray_wakeups = 0;
+        let jitters = entry.request.scope.includes_host();
+        match entry.wakeups.request(tap.count, distance, floor, jitters) {
+            Some(period) => entry.set_period(tap.count, period),
+            None => Ok(()),
         }
-        // A guest that samples with a fixed period asks for the point that the host's own
-        // repeating period has already armed.
-        if armed <= latest && (armed >= distance || distance >= NEAR) {
-            return Ok(());
-        }
-        entry.set_period(tap.count, latest.min(FAR_PERIOD))
     }
 
     /// Silences events that nobody is waiting for, and patrols when that is due. Afterwards every
@@ -181,11 +170,9 @@ impl HostEvents {
             if throttled && entry.state == State::Tapped {
                 self.incidents.report(Cause::Throttled);
             }
-            if entry.period < NEAR || throttled {
+            if entry.wakeups.are_near() || throttled {
                 let count = entry.event.read().count;
-                entry.catch_up(count);
-                // The first is the overflow itself, which the guest has yet to answer.
-                if entry.stray_wakeups > 1 || throttled {
+                if entry.wakeups.are_unwanted(count) || throttled {
                     let _ = entry.set_period(count, FAR_PERIOD);
                 }
             }
@@ -217,10 +204,10 @@ impl HostEvents {
         }
     }
 
-    fn find(&self, request: Request, lane: Lane, state: State) -> Option<usize> {
+    fn find(&self, request: &Request, lane: Lane, state: State) -> Option<usize> {
         let mut entries = self.entries.iter();
         entries.position(|entry| {
-            entry.state == state && entry.lane == lane && entry.request == request
+            entry.state == state && entry.lane == lane && entry.request == *request
         })
     }
 
@@ -244,7 +231,7 @@ impl HostEvents {
             self.entries[idle].disable();
         }
 
-        if let Some(index) = self.find(request, lane, State::Disabled) {
+        if let Some(index) = self.find(&request, lane, State::Disabled) {
             self.entries[index].event.set_enabled(true)?;
             self.entries[index].state = State::Tapped;
             return Ok(index);
@@ -255,9 +242,8 @@ impl HostEvents {
             lane,
             state: State::Tapped,
             last_use: self.uses,
-            period: FAR_PERIOD,
-            wake_at: event.read().count + FAR_PERIOD,
-            stray_wakeups: 0,
+            released_at: 0,
+            wakeups: Wakeups::new(event.read().count),
             event,
         };
         if self.entries.len() >= MOST_OPEN
@@ -272,6 +258,7 @@ impl HostEvents {
 
     /// Tries to get a hardware counter for each event in use that lacks one. An idle event may be
     /// in the way, and one pinned event that fails takes all the later ones with it.
+    #[cold]
     fn reschedule(&mut self) {
         let starved =
             |entry: &mut Entry| entry.state == State::Tapped && !entry.event.read().scheduled;
@@ -312,6 +299,7 @@ impl HostEvents {
         any_pinned
     }
 
+    #[cold]
     fn report_loss(&mut self, request: Request) {
         self.short_of_counters |= request.is_pinned();
         self.incidents.report(if request.is_pinned() {

@@ -77,6 +77,42 @@ fn sampling_with_a_fixed_period_and_any_skid_needs_no_system_call() {
 }
 
 #[test]
+fn a_fixed_period_that_starts_part_way_soon_needs_no_system_call_either() {
+    const PERIOD: u64 = 10_000;
+    const SKID: u64 = 30;
+    let mut rig = Rig::amd("");
+    rig.write(AMD_VALUE, WRAP - PERIOD / 3);
+    rig.write(AMD_SELECT, 0xc2 | USR | EN | INT);
+    let mut calls = Vec::new();
+    for sample in 1..=20 {
+        while !rig.host.take_signal() {
+            rig.host.run(Place::GuestUser, 1);
+        }
+        rig.host.run(Place::GuestUser, SKID);
+        rig.pmu.wake();
+        let late = rig.read(AMD_VALUE);
+        assert!(rig.interrupts == sample && late <= 2 * SKID, "{late}");
+        rig.write(AMD_VALUE, WRAP - PERIOD + late);
+        calls.push(rig.host.system_calls());
+    }
+    assert_eq!(calls[2], calls[19]);
+
+    // A debugger that then asks for an earlier point gets exactly that.
+    rig.write(AMD_VALUE, WRAP - PERIOD + 100);
+    rig.run(Place::GuestUser, PERIOD - 100);
+    assert_eq!(rig.interrupts, 21);
+
+    // So it does if its own code has run past the point that it last asked for.
+    rig.write(AMD_VALUE, WRAP - 100);
+    rig.write(AMD_SELECT, 0);
+    rig.run(Place::GuestUser, 150);
+    rig.write(AMD_VALUE, WRAP - PERIOD);
+    rig.write(AMD_SELECT, 0xc2 | USR | EN | INT);
+    rig.run(Place::GuestUser, PERIOD);
+    assert_eq!(rig.interrupts, 22);
+}
+
+#[test]
 fn a_short_period_that_nobody_reloads_stops_waking_the_thread() {
     let mut rig = Rig::intel("");
     rig.write(VALUE, WRAP - 10);

@@ -9,6 +9,7 @@ mod controls;
 mod counter;
 mod host_events;
 mod interrupt;
+mod wakeups;
 
 #[cfg(test)]
 mod counting_test;
@@ -58,6 +59,8 @@ pub struct VirtualPmu {
     controls: Controls,
     counters: Vec<Counter>,
     status: u64,
+    /// For ring 0 and for the others, a bit by [`CounterId`] for each counter of instructions.
+    instruction_counters: [u32; 2],
     line: InterruptLine,
     host: HostEvents,
 }
@@ -104,6 +107,7 @@ impl VirtualPmu {
             mode: plan.freeze_mode,
             counters,
             status: 0,
+            instruction_counters: [0; 2],
             line: InterruptLine::new(),
             host: HostEvents::new(backend, hardware.count()),
         }
@@ -186,16 +190,17 @@ impl VirtualPmu {
 
     /// Whether [`retire_instruction`](Self::retire_instruction) can change a counter just now.
     pub fn counts_instructions(&self) -> bool {
-        (self.counters.iter()).any(|counter| counter.instruction_rings().is_some())
+        self.instruction_counters != [0; 2]
     }
 
     /// Counts an instruction that the VMM carried out for the guest, such as port I/O, which the
     /// processor therefore never retired. The accesses above count themselves.
     pub fn retire_instruction(&mut self, privilege_level: u8) {
-        for id in self.layout.counters() {
-            let counter = &mut self.counters[id.0];
-            let rings = counter.instruction_rings();
-            if rings.is_some_and(|rings| rings.include(privilege_level)) && counter.add(1) {
+        let mut remaining = self.instruction_counters[usize::from(privilege_level != 0)];
+        while remaining != 0 {
+            let id = CounterId(remaining.trailing_zeros() as usize);
+            remaining &= remaining - 1;
+            if self.counters[id.0].add(1) {
                 self.overflow(id);
             }
         }
@@ -270,11 +275,16 @@ impl VirtualPmu {
         let counter = &mut self.counters[id.0];
         counter.stop(&mut self.host);
         if let Some(program) = wanted {
-            let event = match self.layout.fixed_number(id) {
+            let event = || match self.layout.fixed_number(id) {
                 Some(number) => self.events.fixed(number),
                 None => self.events.general(program.code, program.selector),
             };
             counter.start(program, event, self.mode, &mut self.host);
+        }
+        let rings = counter.instruction_rings();
+        for (counters, level) in self.instruction_counters.iter_mut().zip([0, 3]) {
+            let counts = rings.is_some_and(|rings| rings.include(level));
+            *counters = *counters & !(1 << id.0) | u32::from(counts) << id.0;
         }
     }
 

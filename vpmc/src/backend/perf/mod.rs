@@ -67,6 +67,7 @@ impl PerfEvent {
     }
 
     /// A pinned event that the host could not schedule reads as the end of the file.
+    #[cold]
     fn read_through_kernel(&mut self) -> Option<Totals> {
         let mut words = [[0; 8]; 3];
         self.file.read_exact(words.as_flattened_mut()).ok()?;
