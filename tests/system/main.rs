@@ -10,3 +10,4 @@ mod hosts;
 mod identities;
 mod linux;
 mod perf;
+mod vmx;
