@@ -99,6 +99,7 @@ impl Drop for Fd {
 #[derive(Clone, Copy)]
 pub enum Request {
     SetTerminalModes = 0x5402,
+    DrainTerminal = 0x5409,
     TakeTerminal = 0x540E,
     SetWindowSize = 0x5414,
     SetNonBlocking = 0x5421,
@@ -194,7 +195,10 @@ pub fn read_file(path: &CStr) -> Result<Vec<u8>> {
 }
 
 pub fn print_error(text: &str) {
-    _ = mem::ManuallyDrop::new(Fd(2)).write(text.as_bytes());
+    let error = mem::ManuallyDrop::new(Fd(2));
+    _ = error.write(text.as_bytes());
+    // The serial console would lose the end of it if the machine stopped now.
+    _ = error.control(Request::DrainTerminal, &[]);
 }
 
 pub fn join(parts: &[&[u8]]) -> CString {
