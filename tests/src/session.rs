@@ -56,10 +56,11 @@ impl Session {
     /// All steps share one shell and one scratch folder, which is the working directory. `pmcvm` is
     /// on the path. Files that are left in `$OUT` can be read from the [`Results`].
     pub fn step(&mut self, name: &str, commands: &str) -> &mut Self {
-        let out = format!("\"$OUT\"/{name}");
+        // The lab's clock leaps while it waits for `$OUT`, so output goes there only afterwards.
         writeln!(
             self.script,
-            "{{\n{commands}\n}} >{out}.out 2>{out}.err </dev/null; echo $? >{out}.status"
+            "{{\n{commands}\n}} >\"$scratch\"/.out 2>\"$scratch\"/.err </dev/null; echo $? >\"$OUT\"/{name}.status\n\
+             cp \"$scratch\"/.out \"$OUT\"/{name}.out; cp \"$scratch\"/.err \"$OUT\"/{name}.err"
         )
         .unwrap();
         self

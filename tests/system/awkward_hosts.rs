@@ -40,6 +40,11 @@ wrmsr 0x834 0x400; wrmsr 0xc0010202 0x4100c2; wrmsr 0xc0010200 0x5100c2
 repeat 2000 2; wrmsr 0xc0010201 -50; user-spin 98
 interrupts: interrupts; last: rdmsr 0xc0010201; total: rdmsr 0xc0010203";
 
+/// 200 task switches with four events, and 100 samples.
+const SWITCHES: &str =
+    "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses probe count switch 100";
+const SAMPLES: &str = "perf record -q -c 100000 -e instructions:u probe count spin 5000000";
+
 static SHARED: LazyLock<Results> = LazyLock::new(|| {
     let mut session = Session::in_lab("shared-counters", "--exact --skid 1000");
     let count = session.bare_command("count", COUNT);
@@ -47,6 +52,8 @@ static SHARED: LazyLock<Results> = LazyLock::new(|| {
     let guest = Guest::new("6.12-cloud")
         .without_kernel_symbols()
         .check("count", KNOWN_LOOP)
+        .check("switches", SWITCHES)
+        .check("samples", SAMPLES)
         .check(
             "sample",
             "perf record -c 100000 -e instructions:u known-loop",
@@ -112,7 +119,15 @@ static OLD_KVM: LazyLock<Results> = LazyLock::new(|| {
 });
 
 static NESTED: LazyLock<Results> = LazyLock::new(|| {
-    Session::in_lab("nested", "--exact --ignore-guest-only")
+    let mut session = Session::in_lab("nested", "--exact --ignore-guest-only --cpus 2");
+    let sleeps = session.bare_command("sleeps", "up: tsc; print; halt");
+    let pinned = format!(
+        "{sleeps} --set sched.cpu.affinity=1 >log & vm=$!
+        until grep -qs up= log; do sleep 0.01; done
+        cat /proc/$vm/task/*/status | grep -E '^(Name|Cpus_allowed_list)' | cut -f2 | tr '\\n' ' '; kill $vm"
+    );
+    session
+        .step("pinned", &pinned)
         .bare("warned", COUNT, "")
         .bare("strict", COUNT, "--set vpmc.strict=TRUE")
         .step("selftest", "pmcvm selftest")
@@ -128,6 +143,17 @@ fn skid_changes_neither_counts_nor_the_number_of_samples() {
         "{guest}"
     );
     SHARED.step("skid-selftest").exits(0);
+}
+
+/// A return to user space is the dearest thing that a counter does to a guest. Linux's driver makes
+/// eight accesses for each event at a switch, and two for a sample, whose signal is a third return.
+#[test]
+fn returns_to_user_space_are_only_those_that_the_guests_driver_needs() {
+    for (check, needed) in [("switches", 200 * 32), ("samples", 100 * 3)] {
+        let output = SHARED.step("skid").check(check);
+        // Other tasks add a few.
+        assert!(output.value("returns") <= needed + needed / 10, "{output}");
+    }
 }
 
 #[test]
@@ -262,4 +288,10 @@ fn a_host_that_ignores_the_guest_only_bit_is_found_out() {
         .step("selftest")
         .exits(1)
         .prints(&["FAILED", "guest-only"]);
+}
+
+/// A hybrid host's vCPUs reach their core type the same way.
+#[test]
+fn only_the_vcpus_are_pinned() {
+    NESTED.step("pinned").prints(&["pmcvm 0-1", "vcpu0 1"]);
 }

@@ -20,6 +20,10 @@ done"#;
 const TEN_EVENTS: &str = "instructions:u,branches:u,instructions:u,branches:u,instructions:u,\
                           branches:u,instructions:u,branches:u,instructions:u,branches:u";
 
+/// Fills the general counters with pinned events, and reads each with RDPMC on each vCPU.
+const EVERY_COUNTER: &str = r"general=$(dmesg | sed -n 's/.*\.\.\. generic [a-z]*: *//p'); echo general=$general
+for cpu in 1 2; do taskset $cpu probe count spin 1000000 $(yes branches:u | head -n $general); done";
+
 /// Boots the other kernel, with page-table isolation, into the same programs.
 const KEXEC: &str = r#"rm /job; cat >/job <<'JOB'
 echo '<<< after-kexec'
@@ -37,6 +41,7 @@ static SMP: LazyLock<Results> = LazyLock::new(|| {
         .check("wander", "probe wander")
         .check("second", "taskset 2 probe rdpmc && taskset 2 probe step")
         .check("topology", topology)
+        .check("every-counter", EVERY_COUNTER)
         .check(
             "replug",
             "for on in 0 1; do echo $on >/sys/devices/system/cpu/cpu1/online; done; probe wander",
@@ -120,6 +125,20 @@ fn a_task_that_moves_between_vcpus_is_counted_exactly() {
 fn the_second_vcpu_is_a_core_of_its_own_with_working_rdpmc() {
     common::assert_rdpmc(&smp().check("second"));
     assert_eq!(smp().check("topology").stdout, "0-1\n0-1\n1\n");
+}
+
+#[test]
+fn every_advertised_counter_can_be_read_on_every_vcpu() {
+    let counts = smp().check("every-counter");
+    let each: Vec<_> = counts
+        .stdout
+        .lines()
+        .filter_map(|line| line.strip_prefix("branches:u="))
+        .collect();
+    assert_eq!(each.len() as u64, 2 * counts.value("general"), "{counts}");
+    for count in each {
+        assert_near(count.parse().unwrap(), 1_000_000, 0.1, &counts);
+    }
 }
 
 #[test]

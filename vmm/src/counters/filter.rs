@@ -29,7 +29,8 @@ pub fn install(vm: &VmFd) -> Result<()> {
             (bitmaps.entry(msr - offset)).or_insert([0xff_u8; MSRS_PER_RANGE as usize / 8]);
         bitmap[offset as usize / 8] &= !(1 << (offset % 8));
     }
-    let ranges: Vec<_> = (bitmaps.iter())
+    // AMD's come first, as its guests make the most accesses.
+    let ranges: Vec<_> = (bitmaps.iter().rev())
         .map(|(&base, bitmap)| MsrFilterRange {
             flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
             base,

@@ -37,6 +37,7 @@ impl OverflowInterrupt {
     }
 
     /// Returns false if the guest has the interrupt masked.
+    #[inline(never)]
     pub fn send(&mut self, vm: &VmFd, vcpu: &VcpuFd) -> Result<bool> {
         // The guest's writes to the entry never leave KVM, so it is read every time.
         let x2apic = vcpu.get_msrs(&mut self.lvtpc)? == 1;

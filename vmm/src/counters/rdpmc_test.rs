@@ -10,7 +10,7 @@ const KERNEL: u64 = 0xffff_8000_0000_0000;
 const HANDLER: u64 = KERNEL + 0x9000;
 const STACK: u64 = KERNEL + 0xa000;
 /// The last mapped page of the lower half ends here.
-const USER_END: u64 = 0xc000;
+const USER_END: u64 = 0xd000;
 const USER_CODE_64: u64 = 0x33;
 const USER_CODE_32: u64 = 0x23;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kvm_ioctls::{SyncReg, VcpuFd};
-use vpmc::{Access, Vendor, VirtualPmu};
+use vpmc::{Access, RDPMC_OPERANDS, Vendor, VirtualPmu};
 
 use super::VmCounters;
 use super::interrupt::OverflowInterrupt;
@@ -58,13 +58,17 @@ impl VcpuCounters {
     }
 
     pub fn read_msr(&mut self, vcpu: &mut VcpuFd, msr: u32) {
-        let value = match self.pmu.read_msr(msr) {
-            Access::Done(value) => Some(value),
-            // The filter also sends us RDPMC's operands, which are real MSRs anywhere else.
-            Access::NotMine if self.is_rewritten(vcpu.sync_regs_mut().regs.rip) => {
-                self.pmu.rdpmc(msr, 0)
-            }
-            Access::NotMine | Access::Fault => None,
+        let value = if RDPMC_OPERANDS
+            .iter()
+            .any(|operands| operands.contains(&msr))
+        {
+            // Anywhere but at a rewritten RDPMC, this is an MSR that the guest does not have.
+            let is_rdpmc = self.is_rewritten(vcpu.sync_regs_mut().regs.rip);
+            is_rdpmc.then(|| self.pmu.rdpmc(msr, 0)).flatten()
+        } else if let Access::Done(value) = self.pmu.read_msr(msr) {
+            Some(value)
+        } else {
+            None
         };
         kvm::answer_msr_exit(vcpu, value);
     }
@@ -84,6 +88,7 @@ impl VcpuCounters {
     }
 
     /// Handles a write to the trap's port. One that is not the trap is ignored.
+    #[inline(never)]
     pub fn trap(&mut self, vcpu: &mut VcpuFd) -> Result<()> {
         let mut special = vcpu.get_sregs()?;
         let mut registers = vcpu.sync_regs_mut().regs;
@@ -159,6 +164,7 @@ impl VcpuCounters {
         self.patches.is_rewritten(site) || self.refresh_patches().is_rewritten(site)
     }
 
+    #[inline(never)]
     fn refresh_patches(&mut self) -> &Patches {
         let current = lock(&self.shared.patches);
         if self.patches != *current {
@@ -167,6 +173,7 @@ impl VcpuCounters {
         &self.patches
     }
 
+    #[inline(never)]
     fn arm_trap(&mut self, vcpu: &VcpuFd) -> Result<()> {
         let special = vcpu.get_sregs()?;
         let armed = AddressSpace::of(&self.ram, &special)

@@ -84,6 +84,7 @@ impl InterruptLine {
     }
 
     /// Calls `send` if it is time. `send` returns false to have the interrupt offered again.
+    #[inline(never)]
     pub fn deliver<E>(
         &mut self,
         host: &mut HostEvents,

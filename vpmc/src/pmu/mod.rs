@@ -195,6 +195,7 @@ impl VirtualPmu {
 
     /// Counts an instruction that the VMM carried out for the guest, such as port I/O, which the
     /// processor therefore never retired. The accesses above count themselves.
+    #[inline]
     pub fn retire_instruction(&mut self, privilege_level: u8) {
         let mut remaining = self.instruction_counters[usize::from(privilege_level != 0)];
         while remaining != 0 {
@@ -223,6 +224,7 @@ impl VirtualPmu {
     /// # Errors
     ///
     /// Those of `send`.
+    #[inline]
     pub fn deliver_interrupt<E>(
         &mut self,
         send: impl FnOnce() -> Result<bool, E>,
@@ -237,6 +239,7 @@ impl VirtualPmu {
     }
 
     /// The next thing that the user must be told. No incident comes twice.
+    #[inline]
     pub fn take_incident(&mut self) -> Option<Incident> {
         self.host.incidents.take()
     }
@@ -255,6 +258,7 @@ impl VirtualPmu {
         }
     }
 
+    #[inline(never)]
     fn overflow(&mut self, id: CounterId) {
         let (counter, bit) = (&self.counters[id.0], self.layout.global_bit(id));
         if self.layout.has_global_registers() {
