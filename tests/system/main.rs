@@ -5,6 +5,7 @@ mod bare_metal;
 mod common;
 mod debuggers;
 mod differential;
+mod disks;
 mod endings;
 mod hosts;
 mod identities;
