@@ -2,6 +2,7 @@
 
 mod awkward_hosts;
 mod bare_metal;
+mod command;
 mod common;
 mod debuggers;
 mod differential;
