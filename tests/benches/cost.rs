@@ -4,6 +4,7 @@
 
 use std::fmt::Write;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use system_tests::{Guest, IN_LAB, Output, Results, Session, run};
 
@@ -31,16 +32,6 @@ const WORKLOADS: [(&str, &str, &str, Option<f64>); 8] = [
     ("ring-3 RDPMC", "", "read 2000 instructions:u", None),
 ];
 const WITHOUT_PERF: [&str; 3] = [SPIN, "cpuid 2000", "sleep 1000"];
-
-/// The first is the default, which the targets are for.
-const VARIANTS: [(&str, &str); 6] = [
-    ("auto", "hybrid"),
-    ("auto", "guest"),
-    ("auto", "vcpu"),
-    ("intel", "hybrid"),
-    ("intel", "guest"),
-    ("intel", "vcpu"),
-];
 
 fn base_guest() -> Guest {
     // The kernel's background work after boot would land in the first measurements.
@@ -92,26 +83,6 @@ fn heading(title: &str) {
     println!("\n{title} ({unit})");
 }
 
-fn add_variants(session: &mut Session, variants: &[(&str, &str)], guest: &Guest) {
-    for (model, mode) in variants {
-        // `auto` is AMD's registers in the lab. Give an Intel host the other vendor's too.
-        let on_intel = !*IN_LAB
-            && std::fs::read_to_string("/proc/cpuinfo")
-                .unwrap()
-                .contains("GenuineIntel");
-        let setting = if *model == "intel" && on_intel {
-            "amd"
-        } else {
-            model
-        };
-        session.guest(
-            &format!("{model}-{mode}"),
-            guest,
-            &format!("--freeze-mode {mode} --set vpmc.model={setting}"),
-        );
-    }
-}
-
 /// Prints one variant's figures. Returns the workloads that miss their target.
 fn compare(ours: &Output, peer: &Output) -> String {
     let mut misses = String::new();
@@ -129,49 +100,62 @@ fn compare(ours: &Output, peer: &Output) -> String {
     misses
 }
 
-fn in_parallel<const N: usize>(sessions: [Session; N]) -> [Results; N] {
-    std::thread::scope(|scope| {
-        (sessions
-            .each_ref()
-            .map(|session| scope.spawn(|| session.run())))
-        .map(|run| run.join().unwrap())
-    })
-}
-
-#[test]
-fn beside_kvms_own_pmu() {
+/// KVM's own PMU, our default, and ours with counters off.
+static MAIN: LazyLock<Results> = LazyLock::new(|| {
     let qemu = run(&mut Command::new("tests/stock-qemu"));
-    let (mut first, mut second) = (Session::new("cost-1"), Session::new("cost-2"));
-    let everything = with_perf(without_perf(base_guest()));
-    let peer = first.qemu_command("kvm", &everything, &qemu);
-    first.step("kvm", &peer);
-    first.guest(
+    let mut session = Session::new("cost");
+    let peer = session.qemu_command("kvm", &with_perf(base_guest()), &qemu);
+    session.step("kvm", &peer);
+    session.guest(
         "off",
         &without_perf(base_guest()),
         "--set vpmc.enable=FALSE",
     );
-    add_variants(&mut first, &VARIANTS[..1], &everything);
-    add_variants(&mut first, &VARIANTS[1..2], &with_perf(base_guest()));
-    add_variants(&mut second, &VARIANTS[2..], &with_perf(base_guest()));
-    let [first, second] = in_parallel([first, second]);
+    session.guest("default", &with_perf(without_perf(base_guest())), "");
+    session.run()
+});
 
-    let peer = first.step("kvm").exits(0);
+#[test]
+fn other_modes_and_registers() {
+    // `auto` is AMD's registers in the lab. Give an Intel host the other vendor's too.
+    let on_intel = !*IN_LAB
+        && std::fs::read_to_string("/proc/cpuinfo")
+            .unwrap()
+            .contains("GenuineIntel");
+    let other = if on_intel { "amd" } else { "intel" };
+    let variants = [
+        ("auto", "guest"),
+        ("auto", "vcpu"),
+        (other, "hybrid"),
+        (other, "guest"),
+        (other, "vcpu"),
+    ];
+    let mut session = Session::new("cost-variants");
+    for (model, mode) in variants {
+        let flags = format!("--freeze-mode {mode} --set vpmc.model={model}");
+        session.guest(&format!("{model}-{mode}"), &with_perf(base_guest()), &flags);
+    }
+    let results = session.run();
+    for (model, mode) in variants {
+        compare(
+            &results.step(&format!("{model}-{mode}")).exits(0),
+            &MAIN.step("kvm"),
+        );
+    }
+}
+
+#[test]
+fn default_beside_kvms_own_pmu() {
+    let peer = MAIN.step("kvm").exits(0);
     heading("QEMU with KVM's own PMU");
     for (name, ..) in WORKLOADS {
         println!("  {name:20} {}", figures(&peer.check(name)));
     }
-    let mut misses = String::new();
-    for (index, (model, mode)) in VARIANTS.iter().enumerate() {
-        let results = if index < 2 { &first } else { &second };
-        let missed = compare(&results.step(&format!("{model}-{mode}")).exits(0), &peer);
-        if index == 0 {
-            misses = missed;
-        }
-    }
+    let mut misses = compare(&MAIN.step("default").exits(0), &peer);
 
     heading("Without perf: counters off, offered, and the ratio");
     for work in WITHOUT_PERF {
-        let [off, offered] = ["off", "auto-hybrid"].map(|name| first.step(name).check(work));
+        let [off, offered] = ["off", "default"].map(|name| MAIN.step(name).check(work));
         let ratio = cost(&offered) / cost(&off);
         println!(
             "  {work:20} {} {} {ratio:6.3}",

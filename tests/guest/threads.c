@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <sys/time.h>
 
-enum { THREADS = 3, ROUNDS = 1000000, LEAST_SIGNALS = 5 };
+enum { THREADS = 3, ROUNDS = 600, LEAST_SIGNALS = 5 };
 
 volatile long signals;
 static volatile unsigned long race;
@@ -17,14 +17,17 @@ static void on_alarm(int signal)
 
 static void *mix(void *seed)
 {
-    for (long round = 0; round < ROUNDS || signals < LEAST_SIGNALS; round++)
+    for (long round = 0; round < ROUNDS || signals < LEAST_SIGNALS; round++) {
         race = race * 3 + (unsigned long)seed;
+        /* A replay stops at a signal's address each time that it nears it. In a short loop that is slow. */
+        asm volatile(".rept 2000; jz 1f; 1: .endr");
+    }
     return NULL;
 }
 
 int main(void)
 {
-    struct itimerval often = { { 0, 20000 }, { 0, 20000 } };
+    struct itimerval often = { { 0, 4000 }, { 0, 4000 } };
     pthread_t threads[THREADS];
 
     signal(SIGALRM, on_alarm);

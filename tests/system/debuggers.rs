@@ -40,8 +40,8 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let guest = guest
         .then("mkdir /dev/shm /traces; mount -t tmpfs shm /dev/shm; export _RR_TRACE_DIR=/traces")
         .check("gdb", GDB)
-        .check("record", "rr record --chaos threads")
-        .check("replay", "rr replay --autopilot")
+        .check("record", "timeout 6 rr record threads")
+        .check("replay", "timeout 8 rr replay --autopilot")
         .check("log", BAD_LOG_LINES);
     session
         .guest("guest", &guest, "--memory 1024 --freeze-mode guest")

@@ -25,8 +25,8 @@ fn a_kernel_that_cannot_boot_is_named_with_the_cause() {
     desk.write("old", only_32_bit);
     for (kernel, cause) in [
         ("./missing", "missing"),
-        ("./folder", "not a regular file"),
-        ("/dev/zero", "not a regular file"),
+        ("./folder", "is not a file"),
+        ("/dev/zero", "is not a file"),
         ("./empty", "is empty"),
         ("./text", "not a bzImage"),
         ("./cut", "cut short"),
