@@ -20,7 +20,7 @@ static void *mix(void *seed)
     for (long round = 0; round < ROUNDS || signals < LEAST_SIGNALS; round++) {
         race = race * 3 + (unsigned long)seed;
         /* A replay stops at a signal's address each time that it nears it. In a short loop that is slow. */
-        asm volatile(".rept 2000; jz 1f; 1: .endr");
+        asm volatile(".rept 2000\n jz 1f\n 1:\n .endr");
     }
     return NULL;
 }

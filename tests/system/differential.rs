@@ -52,7 +52,8 @@ fn sequence(seed: u64) -> String {
             }
             7..9 => format!("rdmsr {select:#x}"),
             9..12 => format!("rdmsr {value:#x}"),
-            12..14 => format!("user-rdpmc {counter}"),
+            12..14 => format!("rdpmc {counter}"),
+            14 => format!("user-rdpmc {counter}"),
             15 => format!("spin {}", random.u32(1..2000)),
             16..18 => format!("user-spin {}", random.u32(1..2000)),
             18 => "interrupts".into(),
