@@ -37,6 +37,17 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             guest = guest.with(&format!("{file}={file}"));
         }
     }
+    // gdb will not start without this much of Python.
+    for module in [
+        "os",
+        "encodings/__init__",
+        "encodings/aliases",
+        "encodings/ascii",
+        "encodings/utf_8",
+    ] {
+        let file = format!("/usr/lib/python3.11/{module}.py");
+        guest = guest.with(&format!("{file}={file}"));
+    }
     let guest = guest
         .then("mkdir /dev/shm /traces; mount -t tmpfs shm /dev/shm; export _RR_TRACE_DIR=/traces")
         .check("gdb", GDB)
@@ -49,7 +60,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
 });
 
 #[test]
-#[ignore = "slow: gdb and rr take minutes in the lab"]
+#[ignore = "slow: installs gdb and rr, and takes one more boot"]
 fn gdb_watches_and_steps_while_counters_run() {
     const TRAP_TRACE: &str = "$1 = 2";
     let guest = RESULTS.step("guest").exits(0);
@@ -64,7 +75,7 @@ fn gdb_watches_and_steps_while_counters_run() {
 }
 
 #[test]
-#[ignore = "slow: gdb and rr take minutes in the lab"]
+#[ignore = "slow: installs gdb and rr, and takes one more boot"]
 fn rr_replays_threads_and_signals() {
     let guest = RESULTS.step("guest").exits(0);
     let (recorded, replayed) = (guest.check("record"), guest.check("replay"));
