@@ -7,7 +7,7 @@ use crate::registers::{amd, intel, select};
 use crate::translate::{FIXED_COUNTER_CODES, Translator};
 use crate::{Backing, CounterPlan, PortableEvent};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Controls {
     pub selects: Vec<u64>,
     pub offcore_response: [u64; 2],

@@ -52,6 +52,19 @@ impl InterruptLine {
         self.due != 0
     }
 
+    pub fn due(&self) -> u64 {
+        self.due
+    }
+
+    /// After a pause, `due` is owed at once, and the times from before it mean nothing.
+    pub fn restart(&mut self, due: u64) {
+        *self = Self {
+            due,
+            cost: self.cost,
+            ..Self::new()
+        };
+    }
+
     pub fn raise(&mut self, bit: u64, counts_host: bool) {
         self.may_wait = counts_host && (self.may_wait || self.due == 0);
         self.due |= bit;

@@ -9,6 +9,7 @@ mod controls;
 mod counter;
 mod host_events;
 mod interrupt;
+mod state;
 mod wakeups;
 
 #[cfg(test)]
@@ -29,6 +30,7 @@ use controls::Controls;
 use counter::Counter;
 use host_events::{HostEvents, Lane};
 use interrupt::InterruptLine;
+pub use state::SavedCounters;
 
 use crate::backend::{Backend, ThreadBackend};
 use crate::decode::{CounterId, Layout, Register};
