@@ -11,5 +11,6 @@ mod endings;
 mod hosts;
 mod identities;
 mod linux;
+mod moves;
 mod perf;
 mod vmx;

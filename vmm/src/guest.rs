@@ -7,6 +7,7 @@
 //! | Only disks | The system on them, started by our init, with the same console |
 
 use std::fs::File;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use pmcvm_protocol::job::Task;
@@ -26,6 +27,7 @@ pub struct Guest {
     args: String,
     devices: Vec<Box<dyn Device>>,
     session: Option<Session>,
+    pub disks: Vec<Arc<Disk>>,
 }
 
 impl Guest {
@@ -37,10 +39,14 @@ impl Guest {
             args: config.boot_args.clone(),
             devices: Vec::new(),
             session: None,
+            disks: Vec::new(),
         };
         for (number, disk) in config.disks.iter().enumerate() {
-            let disk = Block::new(Disk::open(&disk.path)?, number);
-            guest.devices.push(Box::new(disk));
+            let disk = Arc::new(Disk::open(&disk.path)?);
+            guest
+                .devices
+                .push(Box::new(Block::new(Arc::clone(&disk), number)));
+            guest.disks.push(disk);
         }
 
         let (has_disks, is_multiboot) = (!config.disks.is_empty(), guest.kernel.is_multiboot());
@@ -82,7 +88,16 @@ impl Guest {
             args: format!("{quiet}{} {}", command::KERNEL_ARGS.join(" "), self.args),
             devices: prepared.devices,
             session: Some(prepared.session),
+            disks: self.disks,
         })
+    }
+
+    pub fn is_multiboot(&self) -> bool {
+        self.kernel.is_multiboot()
+    }
+
+    pub fn is_on_host_files(&self) -> bool {
+        self.session.is_some()
     }
 
     pub fn run(self, mut machine: Machine) -> Result<Outcome> {

@@ -1,8 +1,13 @@
 //! Our own messages, on standard error.
 
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, PipeWriter, Write};
+use std::sync::Mutex;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::devices::lock;
+
+static DIVERSION: Mutex<Option<PipeWriter>> = Mutex::new(None);
 
 struct StandardError;
 
@@ -26,6 +31,11 @@ impl Log for StandardError {
         };
         let mut stderr = std::io::stderr().lock();
         let mut line = format!("pmcvm: {label}{}\n", record.args());
+        if let Some(pipe) = &mut *lock(&DIVERSION)
+            && pipe.write_all(line.as_bytes()).is_ok()
+        {
+            return;
+        }
         // The serial console may have put the terminal in raw mode.
         if stderr.is_terminal() {
             line = line.replace('\n', "\r\n");
@@ -35,6 +45,15 @@ impl Log for StandardError {
     }
 
     fn flush(&self) {}
+}
+
+/// Sends messages to `pipe` in place of standard error, and returns the pipe that had them.
+pub fn divert(pipe: Option<PipeWriter>) -> Option<PipeWriter> {
+    std::mem::replace(&mut lock(&DIVERSION), pipe)
+}
+
+pub fn is_diverted() -> bool {
+    lock(&DIVERSION).is_some()
 }
 
 /// Installs the logger. `PMCVM_LOG` names the level, which is `info` by default.

@@ -1,7 +1,7 @@
 //! Guest memory, and where everything lies in it.
 
 use anyhow::{Context, Result};
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::{GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion};
@@ -70,12 +70,17 @@ pub fn usable_ranges(ram: &GuestRam) -> Vec<(u64, u64)> {
 }
 
 /// Gives `ram` to the guest. Whatever runs one of its vCPUs must hold a clone of `ram`.
-#[allow(unsafe_code, reason = "KVM takes guest memory by its raw address")]
 pub fn attach(vm: &VmFd, ram: &GuestRam) -> Result<()> {
+    log_writes(vm, ram, false)
+}
+
+/// Attaches `ram` with KVM's dirty log on or off. A region's slot is its place in `ram`.
+#[allow(unsafe_code, reason = "KVM takes guest memory by its raw address")]
+pub fn log_writes(vm: &VmFd, ram: &GuestRam, on: bool) -> Result<()> {
     for (slot, region) in (0..).zip(ram.iter()) {
         let description = kvm_userspace_memory_region {
             slot,
-            flags: 0,
+            flags: if on { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr().expose_provenance() as u64,

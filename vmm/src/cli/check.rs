@@ -3,15 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
-use vpmc::{Aspect, Features, Host, Mismatch, Rule, Verdict};
+use vpmc::{Aspect, EventCodes, Features, Host, Mismatch, Rule, Verdict};
 
 use super::describe;
 use super::settings::Overrides;
 use crate::config::{Config, key};
+use crate::control::{Client, Reply, Request};
 use crate::host::stored::{self, Description};
+use crate::moves::Manifest;
+use crate::moves::snapshot::Snapshot;
 
 const FEATURE_COLUMN_WIDTH: usize = 36;
 
@@ -20,6 +23,8 @@ Exit status: 0 if the VM can move, 1 if it cannot, 2 on an error.
 
 Examples:
   pmcvm check local new.json --vm vm.vmx
+  pmcvm check vm:db new.json
+  pmcvm check db.snap local
   pmcvm check old.cpuid new.cpuid --only counters
   pmcvm check old.json new.json --set vpmc.model=intel";
 
@@ -27,9 +32,10 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Where the VM starts: a profile from `pmcvm host --json`, a CPUID dump, or `local`
+    /// Where the VM starts: a profile from `pmcvm host --json`, a CPUID dump, or `local`.
+    /// Or the VM itself: a snapshot, or vm:NAME
     source: PathBuf,
-    /// Where it is to go, in the same forms
+    /// Where it is to go: a profile, a dump, or `local`
     target: PathBuf,
     /// The VM's settings [default: counters on, and all else at its default]
     #[arg(long, value_name = "FILE.vmx")]
@@ -84,41 +90,17 @@ struct Reason {
 }
 
 pub fn execute(args: &Args) -> Result<ExitCode> {
-    let config = Config::new(&args.overrides.over(args.vm.as_ref())?)?;
     let only = args.only.map(|half| match half {
         Half::Counters => Aspect::Counters,
         Half::Cpu => Aspect::Cpu,
     });
-    // A VM without counters needs none of their leaves.
-    let needed = only.or(config.counters.is_none().then_some(Aspect::Cpu));
-    let source = crate::host::describe(&args.source, needed)?;
-    let target = crate::host::describe(&args.target, needed)?;
-    let source_host = source.cpu().restricted_to(&config.affinity);
-    let Verdict { counters, cpu, .. } = judge(&config, &source_host, target.cpu(), only)
-        .with_context(|| format!("the VM cannot start on {}", args.source.display()))?;
-
-    let mut notes = notes(&config, [(&args.source, &source), (&args.target, &target)]);
-    let mut counters: Vec<_> = counters.into_iter().map(Reason::from).collect();
-    if let Err(refusal) = config.refuse_evc() {
-        counters.insert(0, Reason::evc());
-        notes.insert(0, refusal.to_string());
-    }
-    let cpu = cpu.into_iter().map(Reason::from).collect();
-    let judged = |aspect, mismatches: Vec<Reason>| {
-        only.is_none_or(|only| only == aspect).then_some(Judgement {
-            compatible: mismatches.is_empty(),
-            mismatches,
-        })
+    let mut report = match started_vm(&args.source)? {
+        Some(manifest) => of_started_vm(args, &manifest, only)?,
+        None => of_planned_vm(args, only)?,
     };
-    let (counters, cpu) = (judged(Aspect::Counters, counters), judged(Aspect::Cpu, cpu));
-    let report = Report {
-        compatible: counters.iter().chain(&cpu).all(|half| half.compatible),
-        source: Side::new(&args.source, &source_host),
-        target: Side::new(&args.target, target.cpu()),
-        counters,
-        cpu,
-        notes,
-    };
+    report.counters.take_if(|_| only == Some(Aspect::Cpu));
+    report.cpu.take_if(|_| only == Some(Aspect::Counters));
+    report.compatible = (report.counters.iter().chain(&report.cpu)).all(|half| half.compatible);
     if args.json {
         super::print_json(&report)?;
     } else {
@@ -129,6 +111,72 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
     } else {
         super::NEGATIVE
     }))
+}
+
+/// The VM that a source names, if it is a running one or a snapshot.
+fn started_vm(source: &Path) -> Result<Option<Manifest>> {
+    if let Some(name) = source.to_str().and_then(|text| text.strip_prefix("vm:")) {
+        return match Client::connect(name)?.ask(&Request::Manifest, &[])? {
+            Reply::Manifest(manifest) => Ok(Some(*manifest)),
+            _ => Err(Client::misunderstanding()),
+        };
+    }
+    let is_snapshot = source.is_dir() && source.as_os_str() != "local";
+    (is_snapshot.then(|| Ok(Snapshot::read(source)?.manifest))).transpose()
+}
+
+fn of_started_vm(args: &Args, manifest: &Manifest, only: Option<Aspect>) -> Result<Report> {
+    ensure!(
+        args.vm.is_none() && args.overrides.is_empty(),
+        "{} keeps the settings that it booted with; to try others with --vm or --set, \
+         give its host as the source",
+        args.source.display()
+    );
+    let counters = manifest.plan.counters.as_ref();
+    let needed = only.or(counters.is_none().then_some(Aspect::Cpu));
+    let target = crate::host::describe(&args.target, needed)?;
+    let mut notes = notes(counters.is_some(), &[(&args.target, &target)]);
+    notes.push(
+        "the TSC's frequency, the width of addresses and the disks are judged only by the target \
+         itself, as in `pmcvm migrate --dry-run`"
+            .to_owned(),
+    );
+    let source = Side {
+        name: args.source.display().to_string(),
+        cpu: manifest.processor.cpuid.brand(),
+        microarchitecture: match counters.map(|counters| &counters.codes) {
+            Some(EventCodes::Native(list)) => list.clone(),
+            Some(_) => "portable events".to_owned(),
+            None => "no counters".to_owned(),
+        },
+    };
+    let verdict = target.cpu().check(&manifest.plan);
+    let sides = [source, Side::new(&args.target, target.cpu())];
+    Ok(Report::new(sides, None, verdict, notes))
+}
+
+fn of_planned_vm(args: &Args, only: Option<Aspect>) -> Result<Report> {
+    let config = Config::new(&args.overrides.over(args.vm.as_ref())?)?;
+    // A VM without counters needs none of their leaves.
+    let needed = only.or(config.counters.is_none().then_some(Aspect::Cpu));
+    let source = crate::host::describe(&args.source, needed)?;
+    let target = crate::host::describe(&args.target, needed)?;
+    let source_host = source.cpu().restricted_to(&config.affinity);
+    let verdict = judge(&config, &source_host, target.cpu(), only)
+        .with_context(|| format!("the VM cannot start on {}", args.source.display()))?;
+
+    let mut hosts = vec![(&args.source, &source), (&args.target, &target)];
+    hosts.dedup_by_key(|(name, _)| *name);
+    let mut notes = notes(config.counters.is_some(), &hosts);
+    let evc = config.refuse_evc().err().map(|refusal| {
+        notes.insert(0, refusal.to_string());
+        Reason::evc()
+    });
+    let sides = [
+        Side::new(&args.source, &source_host),
+        Side::new(&args.target, target.cpu()),
+    ];
+    Ok(Report::new(sides, evc, verdict, notes))
 }
 
 fn judge(config: &Config, source: &Host, target: &Host, only: Option<Aspect>) -> Result<Verdict> {
@@ -147,9 +195,9 @@ fn judge(config: &Config, source: &Host, target: &Host, only: Option<Aspect>) ->
     Ok(source.check_move(target, settings, baseline.as_ref())?)
 }
 
-fn notes(config: &Config, sides: [(&PathBuf, &Description); 2]) -> Vec<String> {
+fn notes(has_counters: bool, sides: &[(&PathBuf, &Description)]) -> Vec<String> {
     let mut notes = Vec::new();
-    if config.counters.is_none() {
+    if !has_counters {
         notes.push(
             "the VM has counters off (vpmc.enable), so they cannot stand in its way".to_owned(),
         );
@@ -162,12 +210,7 @@ fn notes(config: &Config, sides: [(&PathBuf, &Description); 2]) -> Vec<String> {
                 .to_owned(),
         );
     }
-    let distinct = if sides[0].0 == sides[1].0 {
-        &sides[..1]
-    } else {
-        &sides
-    };
-    for (name, side) in distinct {
+    for (name, side) in sides {
         notes.extend(
             side.caveats()
                 .iter()
@@ -231,6 +274,32 @@ impl Reason {
 }
 
 impl Report {
+    fn new(
+        [source, target]: [Side; 2],
+        evc: Option<Reason>,
+        verdict: Verdict,
+        notes: Vec<String>,
+    ) -> Self {
+        let judged = |first: Option<Reason>, rest: Vec<Mismatch>| {
+            let mismatches: Vec<_> = first
+                .into_iter()
+                .chain(rest.into_iter().map(Reason::from))
+                .collect();
+            Some(Judgement {
+                compatible: mismatches.is_empty(),
+                mismatches,
+            })
+        };
+        Self {
+            compatible: evc.is_none() && verdict.is_compatible(),
+            source,
+            target,
+            counters: judged(evc, verdict.counters),
+            cpu: judged(None, verdict.cpu),
+            notes,
+        }
+    }
+
     fn text(&self) -> String {
         let word = |compatible| {
             if compatible {

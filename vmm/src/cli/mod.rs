@@ -1,5 +1,6 @@
 //! The command line, with one module for each verb.
 
+mod arrive;
 mod baseline;
 mod check;
 mod config;
@@ -7,9 +8,13 @@ mod describe;
 mod events;
 mod generate;
 mod host;
+mod launch;
+mod migrate;
 mod run;
 mod selftest;
 mod settings;
+mod snapshot;
+mod vms;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -19,8 +24,10 @@ use clap::{Parser, Subcommand};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::control::Request;
+
 /// Verbs that pass on a guest command's status, and so need a failure status that is out of its way.
-const GUEST_STATUS_VERBS: [&str; 1] = ["run"];
+const GUEST_STATUS_VERBS: [&str; 3] = ["run", "restore", "receive"];
 const GUEST_VERB_FAILURE: u8 = 125;
 /// The command worked, and its answer is no.
 const NEGATIVE: u8 = 1;
@@ -48,6 +55,18 @@ enum Verb {
     Host(host::Args),
     Check(check::Args),
     Baseline(baseline::Args),
+    /// List your running VMs
+    List(vms::List),
+    /// Halt a VM, with its clocks and counters
+    Pause(vms::Named),
+    /// Let a paused VM go on
+    Resume(vms::Named),
+    /// End a VM at once, as if its power were cut
+    Stop(vms::Named),
+    Snapshot(snapshot::Args),
+    Restore(arrive::Restore),
+    Migrate(migrate::Args),
+    Receive(arrive::Receive),
     Completions(generate::Completions),
     Manual(generate::Manual),
     Selftest(selftest::Args),
@@ -64,6 +83,14 @@ impl Verb {
             Self::Host(args) => host::execute(&args),
             Self::Check(args) => check::execute(&args),
             Self::Baseline(args) => baseline::execute(&args),
+            Self::List(args) => vms::list(&args),
+            Self::Pause(args) => vms::tell(&args, &Request::Pause),
+            Self::Resume(args) => vms::tell(&args, &Request::Resume),
+            Self::Stop(args) => vms::tell(&args, &Request::Stop),
+            Self::Snapshot(args) => snapshot::execute(&args),
+            Self::Restore(args) => arrive::restore(&args),
+            Self::Migrate(args) => migrate::execute(&args),
+            Self::Receive(args) => arrive::receive(&args),
             Self::Completions(args) => generate::completions(&args),
             Self::Manual(args) => generate::manual(&args),
         }

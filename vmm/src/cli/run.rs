@@ -1,17 +1,16 @@
 //! `pmcvm run`
 
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 
+use super::launch::{self, Launched};
 use super::settings::SettingsArgs;
+use crate::control::{Claim, Directory, Server};
 use crate::guest::Guest;
 use crate::machine::{Blueprint, Machine, Outcome};
+use crate::moves::{DiskEntry, Manifest, Vm};
 use crate::{command, host, kvm};
-
-const TIMED_OUT: u8 = 124;
-const KILLED_BY_SIGNAL: u8 = 128;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,56 +31,62 @@ start or the guest panics; 126, 127 and 128 + N as in a shell.";
 pub struct Args {
     #[command(flatten)]
     settings: SettingsArgs,
-    /// Stop the VM after this many seconds
-    #[arg(long, value_name = "S", value_parser = seconds)]
-    timeout: Option<Duration>,
+    #[command(flatten)]
+    launch: launch::Args,
     #[command(flatten)]
     command: command::Args,
 }
 
 pub fn execute(args: &Args) -> Result<ExitCode> {
+    args.launch.launch(false, |launched| run(args, launched))
+}
+
+fn run(args: &Args, launched: Launched) -> Result<Outcome> {
     let config = args.settings.load()?;
     config.refuse_evc()?;
+    let name = (config.name.clone()).unwrap_or_else(|| format!("vm{}", std::process::id()));
     let guest = Guest::prepare(&config, &args.command)?;
 
     let kvm = kvm::open()?;
     let plan = host::plan_for(&config)?;
     let blueprint = Blueprint {
         host_cpus: host::cpus_for(&config, &plan)?,
-        plan,
+        plan: plan.clone(),
         memory_mib: config.memory_mib,
         vcpus: config.vcpus,
         strict: config.strict,
-        timeout: args.timeout,
+        timeout: args.launch.timeout,
     };
-    exit_status(guest.run(Machine::new(&kvm, blueprint)?)?).map(ExitCode::from)
-}
+    let mut machine = Machine::new(&kvm, blueprint)?;
 
-fn exit_status(outcome: Outcome) -> Result<u8> {
-    Ok(match outcome {
-        Outcome::PoweredOff | Outcome::Rebooted | Outcome::Stopped => 0,
-        Outcome::Exited(status) => status,
-        Outcome::Panicked => bail!("the guest's kernel panicked; its console says why"),
-        Outcome::Crashed => bail!(
-            "the guest crashed with a triple fault; \
-             try more --memory, or `--append earlyprintk=ttyS0` to see its last words"
-        ),
-        Outcome::TimedOut(limit) => {
-            log::error!(
-                "the guest was still running after --timeout {}",
-                limit.as_secs_f64()
-            );
-            TIMED_OUT
+    let directory = match Directory::open() {
+        Ok(directory) => directory,
+        Err(error) => {
+            log::warn!("`pmcvm list` and its kin cannot reach this VM: {error:#}");
+            return guest.run(machine);
         }
-        Outcome::Signalled(signal) => KILLED_BY_SIGNAL + u8::try_from(signal)?,
-    })
-}
-
-fn seconds(text: &str) -> Result<Duration> {
-    const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
-    (text.parse().ok())
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .filter(|limit| !limit.is_zero())
-        .map(|limit| limit.min(TEN_YEARS))
-        .context("expected a number of seconds above zero, such as 30 or 0.5")
+    };
+    let listener = directory.claim(&name, None)?;
+    let _claim = Claim {
+        directory,
+        name: name.clone(),
+    };
+    let (disks, on_host_files) = (guest.disks.clone(), guest.is_on_host_files());
+    let manifest = Manifest {
+        name: name.clone(),
+        memory_mib: config.memory_mib,
+        vcpus: config.vcpus,
+        strict: config.strict,
+        test_bench: guest.is_multiboot(),
+        disks: (disks.iter().map(|disk| DiskEntry::of(disk))).collect::<Result<_>>()?,
+        plan,
+        processor: machine.processor()?,
+    };
+    machine.on_start(move |remote| {
+        let vm = Vm::new(remote, manifest, disks, on_host_files);
+        Server::new(vm, launched.log.clone()).listen(listener)?;
+        launched.report_start(&name);
+        Ok(())
+    });
+    guest.run(machine)
 }

@@ -17,6 +17,10 @@ pub struct Overrides {
 }
 
 impl Overrides {
+    pub fn is_empty(&self) -> bool {
+        self.assignments.is_empty()
+    }
+
     /// The file's settings, with these on top.
     pub fn over(&self, file: Option<&PathBuf>) -> Result<Sources> {
         let mut sources =

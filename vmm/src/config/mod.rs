@@ -6,6 +6,7 @@ mod sources;
 mod values;
 mod vmx;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail};
@@ -17,9 +18,9 @@ pub use sources::Sources;
 pub use values::{cpu_list, spell_cpu_list};
 
 const DEFAULT_MEMORY_MIB: u64 = 512;
-const MAX_MEMORY_MIB: u64 = 16 << 20;
+pub const MEMORY_MIB: RangeInclusive<u64> = 4..=16 << 20;
 /// Higher APIC IDs would need interrupt remapping.
-const MAX_VCPUS: u8 = 254;
+pub const VCPUS: RangeInclusive<u8> = 1..=254;
 /// The first of VMware's virtual hardware versions to have counters.
 const COUNTERS_HARDWARE_VERSION: u8 = 9;
 
@@ -59,7 +60,7 @@ impl Config {
                 .validate()
                 .map_err(|error| anyhow!("{}{error}", sources.locate(error.key())))?;
         }
-        let memory = values::number(4..=MAX_MEMORY_MIB, " of MiB");
+        let memory = values::number(MEMORY_MIB, " of MiB");
         let config = Self {
             name: sources
                 .get(key::NAME, values::text)?
@@ -68,7 +69,7 @@ impl Config {
                 .get(key::MEMORY, memory)?
                 .unwrap_or(DEFAULT_MEMORY_MIB),
             vcpus: sources
-                .get(key::VCPUS, values::number(1..=MAX_VCPUS, ""))?
+                .get(key::VCPUS, values::number(VCPUS, ""))?
                 .unwrap_or(1),
             affinity: sources.get(key::AFFINITY, cpu_list)?.unwrap_or_default(),
             kernel: kernel(sources)?,

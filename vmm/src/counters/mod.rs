@@ -15,12 +15,12 @@ use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABL
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vpmc::{BackendKind, FreezeMode, HostCheck, Plan, Registers};
 
-use patches::Patches;
-pub use patches::TRAP_PORT;
+pub use patches::{Patches, TRAP_PORT};
 use reporter::Reporter;
 pub use vcpu::VcpuCounters;
 
 use crate::cpuid::Leaves;
+use crate::devices::lock;
 use crate::kvm;
 use crate::machine::Ending;
 
@@ -30,6 +30,18 @@ pub struct VmCounters {
     vm: Arc<VmFd>,
     patches: Mutex<Patches>,
     reporter: Reporter,
+}
+
+impl VmCounters {
+    pub fn patches(&self) -> Patches {
+        lock(&self.patches).clone()
+    }
+
+    pub fn restore_patches(&self, patches: Patches) -> Result<()> {
+        ensure!(patches.is_within_limits(), "the patch table is too long");
+        *lock(&self.patches) = patches;
+        Ok(())
+    }
 }
 
 /// How a VM's counters are provided.

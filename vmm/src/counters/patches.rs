@@ -6,6 +6,7 @@
 //! which has the same length and registers and takes one exit in place of two.
 
 use kvm_bindings::kvm_sregs;
+use serde::{Deserialize, Serialize};
 
 use crate::paging::AddressSpace;
 use crate::x86;
@@ -23,7 +24,8 @@ const GATE_SIZE: u16 = 16;
 const GATE_PRESENT: u64 = 1 << 47;
 
 /// The instruction that the trap replaced. We carry it out when a fault is the guest's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Displaced {
     /// ENDBR64, which does nothing in a guest that is not offered CET.
     BranchTarget,
@@ -64,7 +66,7 @@ impl Displaced {
 }
 
 /// A patched fault handler, and the RDPMC instructions of its kernel that are now RDMSR.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Handler {
     pub address: u64,
     pub displaced: Displaced,
@@ -78,7 +80,8 @@ pub enum Unpatchable {
     UnknownCode,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// Snapshots store this as it is, so the names in it are part of their format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Patches(Vec<Handler>);
 
 impl Patches {
@@ -111,6 +114,10 @@ impl Patches {
     pub fn handler_at(&self, rip: u64) -> Option<&Handler> {
         let past_trap = |handler: &Handler| handler.address.wrapping_add(TRAP.len() as u64);
         (self.0.iter()).find(|handler| rip == handler.address || rip == past_trap(handler))
+    }
+
+    pub fn is_within_limits(&self) -> bool {
+        self.0.len() <= MOST_HANDLERS && self.0.iter().all(|each| each.sites.len() <= MOST_SITES)
     }
 
     pub fn is_rewritten(&self, site: u64) -> bool {

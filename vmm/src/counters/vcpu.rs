@@ -145,6 +145,11 @@ impl VcpuCounters {
         Ok(())
     }
 
+    /// For pausing, saving and restoring.
+    pub fn pmu(&mut self) -> &mut VirtualPmu {
+        &mut self.pmu
+    }
+
     pub fn wake(&mut self) {
         self.pmu.wake();
     }

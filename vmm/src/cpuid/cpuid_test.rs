@@ -111,3 +111,39 @@ fn the_identity_is_the_plans() {
     assert_eq!(identity(Model::Intel), (*b"Genu", 0x000f_06a0));
     assert_eq!(identity(Model::Amd), (*b"Auth", 0x0080_0f12));
 }
+
+#[test]
+fn a_guest_from_elsewhere_may_differ_only_in_what_describes_its_first_host() {
+    let mut here = guest(Some(Model::Intel), 0, 1);
+    here.entry(0x8000_0008)[EAX] = 0x302e;
+    let stored = serde_json::to_string(&here).unwrap();
+    let verdict = |leaf, register: usize, flipped: u32| {
+        let mut theirs: Leaves = serde_json::from_str(&stored).unwrap();
+        theirs.entry(leaf)[register] ^= flipped;
+        (theirs.check_against(&here)).map_err(|error| error.to_string())
+    };
+    for (leaf, register, flipped) in [
+        (1, ECX, 0),
+        (4, ECX, 0x40),
+        (BRAND[0], EAX, 1),
+        (0x8000_0008, EAX, 0x0a),
+    ] {
+        assert_eq!(verdict(leaf, register, flipped), Ok(()));
+    }
+    for (leaf, register, flipped, cause) in [
+        (1, ECX, 1 << 5, "leaf 0x1,"),
+        (0xa, EAX, 0x100, "leaf 0xa,"),
+        (0x14, EAX, 0, "leaf 0x14,"),
+        (HYPERVISOR + 1, EAX, 1 << 11, "leaf 0x40000001,"),
+        (
+            0x8000_0008,
+            EAX,
+            0x1a,
+            "physical address bits: needs 52, finds 46",
+        ),
+        (0x8000_0008, EAX, 0x100, "linear"),
+    ] {
+        let refusal = verdict(leaf, register, flipped).unwrap_err();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}

@@ -1,5 +1,6 @@
 //! Guest CPUID. Nothing reaches the guest unless it is named here or in the plan.
 
+mod moved;
 mod topology;
 
 use std::collections::BTreeMap;

@@ -29,6 +29,10 @@ fn cache_leaf(vendor: Vendor) -> u32 {
     }
 }
 
+pub fn is_cache(leaf: u32, subleaf: u32) -> bool {
+    matches!(leaf, INTEL_CACHES | AMD_CACHES) && subleaf < MOST_CACHES
+}
+
 pub fn copy_caches(guest: &mut Leaves, host: &Leaves, vendor: Vendor) {
     let source = match host.get(INTEL_CACHES, 0)[EAX] & CACHE_KIND {
         0 => AMD_CACHES,

@@ -8,11 +8,35 @@ pub mod virtio;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
 /// Registers that a vCPU reaches by port or by memory address.
 pub trait Device: Send {
     /// `data` arrives filled with ones, which is what an absent register reads as.
     fn read(&mut self, _offset: u64, _data: &mut [u8]) {}
     fn write(&mut self, _offset: u64, _data: &[u8]) {}
+}
+
+/// A device that remembers something, which a snapshot must carry.
+pub trait Stateful: Send {
+    /// While it is held, it changes neither its state nor the guest's memory of its own accord.
+    fn hold(&mut self, held: bool);
+    fn save(&self) -> DeviceState;
+    /// Takes on a state from outside, raises its pending interrupt again, and is left held.
+    fn restore(&mut self, state: DeviceState) -> Result<()>;
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceState {
+    Serial(serial::State),
+    Virtio(virtio::State),
+    FirmwareConfig { unread: u64 },
+}
+
+fn wrong_device() -> anyhow::Error {
+    anyhow::anyhow!("the state lists the VM's devices in another order")
 }
 
 type SharedDevice = Arc<Mutex<dyn Device>>;

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
 
 use acpi_tables::aml;
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
 use vm_superio::Trigger;
-use vm_superio::serial::{Error, NoEvents, Serial};
+use vm_superio::serial::{Error, NoEvents, Serial, SerialState};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::Device;
+use super::{Device, DeviceState, Stateful, wrong_device};
 use crate::boot::acpi;
 use crate::machine::{Ending, Outcome};
 
@@ -40,7 +41,31 @@ pub struct SerialPort {
     backlog: VecDeque<u8>,
     /// Signalled when the guest has taken the whole backlog.
     drained: EventFd,
+    held: bool,
     ending: Ending,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct State {
+    #[serde(with = "Uart")]
+    uart: SerialState,
+    /// Input that the guest has yet to be offered.
+    backlog: VecDeque<u8>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "SerialState")]
+struct Uart {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
 }
 
 impl SerialPort {
@@ -49,6 +74,7 @@ impl SerialPort {
             uart: Serial::new(Irq(irq), output),
             backlog: VecDeque::new(),
             drained: EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?,
+            held: false,
             ending,
         })
     }
@@ -88,7 +114,7 @@ impl SerialPort {
     }
 
     fn feed(&mut self) {
-        if self.backlog.is_empty() || !self.guest_is_listening() {
+        if self.backlog.is_empty() || self.held || !self.guest_is_listening() {
             return;
         }
         // The only failure is a full receiver, and the guest's next read brings us back here.
@@ -98,6 +124,33 @@ impl SerialPort {
         if self.backlog.is_empty() {
             let _ = self.drained.write(1);
         }
+    }
+}
+
+impl Stateful for SerialPort {
+    fn hold(&mut self, held: bool) {
+        self.held = held;
+        self.feed();
+    }
+
+    fn save(&self) -> DeviceState {
+        DeviceState::Serial(State {
+            uart: self.uart.state(),
+            backlog: self.backlog.clone(),
+        })
+    }
+
+    fn restore(&mut self, state: DeviceState) -> Result<()> {
+        let DeviceState::Serial(State { uart, mut backlog }) = state else {
+            return Err(wrong_device());
+        };
+        let irq = Irq(self.uart.interrupt_evt().0.try_clone()?);
+        let output = std::mem::replace(self.uart.writer_mut(), Box::new(io::sink()));
+        self.uart = Serial::from_state(&uart, irq, NoEvents, output)
+            .map_err(|error| anyhow!("the serial port's state is impossible: {error:?}"))?;
+        backlog.append(&mut self.backlog);
+        (self.backlog, self.held) = (backlog, true);
+        Ok(())
     }
 }
 

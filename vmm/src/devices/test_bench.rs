@@ -1,6 +1,10 @@
 //! The two QEMU devices that bare-metal test suites expect. Only Multiboot guests get them.
 
-use super::{Bus, Device, shared};
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+
+use super::{Bus, Device, DeviceState, Stateful, shared, wrong_device};
 use crate::machine::{Ending, Outcome};
 
 const EXIT_PORT: u16 = 0xf4;
@@ -10,14 +14,20 @@ const KEY_RAM_SIZE: u16 = 0x03;
 const KEY_CPUS: u16 = 0x05;
 const KEY_MAX_CPUS: u16 = 0x0f;
 
-pub fn attach(ports: &mut Bus, ram_size: u64, vcpus: u8, ending: &Ending) {
+pub fn attach(
+    ports: &mut Bus,
+    ram_size: u64,
+    vcpus: u8,
+    ending: &Ending,
+) -> Arc<Mutex<dyn Stateful>> {
     ports.attach(EXIT_PORT, 1, shared(Exit(ending.clone())));
-    let config = FirmwareConfig {
+    let config = shared(FirmwareConfig {
         ram_size,
         vcpus,
         unread: 0,
-    };
-    ports.attach(FIRMWARE_CONFIG_PORT, 2, shared(config));
+    });
+    ports.attach(FIRMWARE_CONFIG_PORT, 2, config.clone());
+    config
 }
 
 struct Exit(Ending);
@@ -37,6 +47,23 @@ struct FirmwareConfig {
     ram_size: u64,
     vcpus: u8,
     unread: u64,
+}
+
+impl Stateful for FirmwareConfig {
+    fn hold(&mut self, _: bool) {}
+
+    fn save(&self) -> DeviceState {
+        let unread = self.unread;
+        DeviceState::FirmwareConfig { unread }
+    }
+
+    fn restore(&mut self, state: DeviceState) -> Result<()> {
+        let DeviceState::FirmwareConfig { unread } = state else {
+            return Err(wrong_device());
+        };
+        self.unread = unread;
+        Ok(())
+    }
 }
 
 impl Device for FirmwareConfig {

@@ -56,7 +56,7 @@ fn sectors(disk: &Disk) -> Vec<u8> {
 #[test]
 fn extents_are_joined_in_order() {
     let images = Images::new();
-    let mut disk = Disk::open(&images.descriptor(TWO_FILES)).unwrap();
+    let disk = Disk::open(&images.descriptor(TWO_FILES)).unwrap();
     assert_eq!(sectors(&disk), b"bcda");
     disk.write_at(&[b'x'; 1024], 512).unwrap();
     disk.flush().unwrap();

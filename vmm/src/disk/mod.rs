@@ -8,6 +8,8 @@ use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -15,13 +17,15 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 pub const SECTOR_SIZE: u64 = 512;
 
+type Admit<'a> = &'a dyn Fn(&Path) -> Result<PathBuf>;
+
 pub struct Disk {
     path: PathBuf,
     files: Vec<File>,
     extents: Vec<Extent>,
     read_only: bool,
     /// Linux reports lost writes to one flush only, and the next would succeed without them.
-    flush_failed: bool,
+    flush_failed: Mutex<bool>,
 }
 
 /// A stretch of the disk that lies in one piece in one file.
@@ -42,12 +46,50 @@ struct Part {
 
 impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::assemble(path).with_context(|| format!("cannot use the disk {}", path.display()))
+        let disk = Self::open_unlocked(path, false, &|path| Ok(path.to_owned()))?;
+        disk.lock()?;
+        Ok(disk)
     }
 
-    fn assemble(path: &Path) -> Result<Self> {
-        let parts = format::parts(path)?;
-        let mut read_only = parts.iter().any(|part| part.read_only);
+    /// `admit` is asked about every file before it is opened, and gives the path to use.
+    pub fn open_unlocked(path: &Path, read_only: bool, admit: Admit) -> Result<Self> {
+        Self::assemble(path, read_only, admit).with_context(|| cannot_use(path))
+    }
+
+    /// Taking a lock that we hold does nothing.
+    pub fn lock(&self) -> Result<()> {
+        let kind = match self.read_only {
+            true => libc::F_RDLCK,
+            false => libc::F_WRLCK,
+        };
+        (self.files.iter().try_for_each(|file| set_lock(file, kind)))
+            .with_context(|| cannot_use(&self.path))
+    }
+
+    /// If this fails, whoever wants the disk next is told that it is in use.
+    pub fn unlock(&self) {
+        for file in &self.files {
+            let _ = set_lock(file, libc::F_UNLCK);
+        }
+    }
+
+    /// When it was last written, in nanoseconds since 1970. A block device does not tell, and gives 0.
+    pub fn modified(&self) -> u64 {
+        let of = |file: &File| {
+            let found = file.metadata().ok().filter(|found| found.is_file())?;
+            let time = found.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
+            time.as_nanos().try_into().ok()
+        };
+        self.files.iter().filter_map(of).max().unwrap_or(0)
+    }
+
+    fn assemble(path: &Path, read_only: bool, admit: Admit) -> Result<Self> {
+        admit(path)?;
+        let mut parts = format::parts(path)?;
+        for part in &mut parts {
+            part.path = admit(&part.path)?;
+        }
+        let mut read_only = read_only || parts.iter().any(|part| part.read_only);
         if !read_only && let Some(part) = parts.iter().find(|part| is_protected(&part.path)) {
             let part = part.path.display();
             log::warn!("you cannot write to {part}, so the guest gets a read-only disk");
@@ -64,7 +106,6 @@ impl Disk {
                 let opened = open_image(&part.path, !read_only);
                 files.push(opened.with_context(|| format!("cannot open {name}"))?);
                 paths.push(&part.path);
-                lock(&files[file], read_only)?;
             }
             let length = length(&files[file])?;
             let needed = part.offset.saturating_add(part.size);
@@ -85,7 +126,7 @@ impl Disk {
             files,
             extents,
             read_only,
-            flush_failed: false,
+            flush_failed: Mutex::new(false),
         })
     }
 
@@ -114,12 +155,13 @@ impl Disk {
     }
 
     /// Returns once every write so far is on the host's storage.
-    pub fn flush(&mut self) -> io::Result<()> {
-        if self.flush_failed {
+    pub fn flush(&self) -> io::Result<()> {
+        let mut failed = crate::devices::lock(&self.flush_failed);
+        if *failed {
             return Err(io::Error::other("an earlier flush lost data"));
         }
         let flushed = self.files.iter().try_for_each(File::sync_data);
-        self.flush_failed = flushed.is_err();
+        *failed = flushed.is_err();
         flushed
     }
 
@@ -145,6 +187,11 @@ impl Disk {
     }
 }
 
+fn cannot_use(path: &Path) -> String {
+    let name = path.to_string_lossy().replace(char::is_control, "?");
+    format!("cannot use the disk {name}")
+}
+
 fn is_protected(path: &Path) -> bool {
     open_image(path, true).is_err() && open_image(path, false).is_ok()
 }
@@ -164,8 +211,7 @@ fn length(mut file: &File) -> io::Result<u64> {
 }
 
 /// An open-file-description lock ends with the process, works over NFS, and is what QEMU honours.
-fn lock(file: &File, shared: bool) -> Result<()> {
-    let kind = if shared { libc::F_RDLCK } else { libc::F_WRLCK };
+fn set_lock(file: &File, kind: i32) -> Result<()> {
     let whole_file = libc::flock {
         l_type: kind.try_into()?,
         l_whence: libc::SEEK_SET.try_into()?,

@@ -5,12 +5,14 @@ mod local;
 pub mod stored;
 mod survey;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use vpmc::{Aspect, BackendKind, CounterPlan, Host, Model, Plan, Settings};
 
-use crate::config::{Config, spell_cpu_list};
+use crate::config::{Config, Sources, spell_cpu_list};
+use crate::moves::Incompatible;
 pub use local::{Local, execute_cpuid};
 use stored::Description;
 use survey::Probe;
@@ -41,7 +43,50 @@ pub fn plan_for(config: &Config) -> Result<Plan> {
 fn plan_on(machine: &impl Machine, config: &Config) -> Result<Plan> {
     config.refuse_evc()?;
     let settings = config.counters.as_ref();
-    let backend = settings.map(|settings| settings.backend);
+    let profile = survey_for(machine, settings.map(|settings| settings.backend))?;
+    let plan = plan_on_described(&profile.cpu, config)?;
+    if let (Some(settings), Some(counters)) = (settings, &plan.counters) {
+        profile.ensure_permission_for(counters)?;
+        warn_of_limits(&profile, settings, counters);
+    }
+    Ok(plan)
+}
+
+/// The plan with which a VM from elsewhere carries on here, and the CPUs for its vCPUs.
+pub fn adopt(plan: &Plan) -> Result<(Plan, Vec<usize>)> {
+    let profile = survey_for(&Local, plan.counters.as_ref().map(|plan| plan.backend))?;
+    let plan = profile.cpu.adopt(plan).map_err(|verdict| {
+        let mismatches = verdict.counters.iter().chain(&verdict.cpu);
+        let remedies = mismatches.filter_map(|each| Some(each.remedy?.to_string()));
+        let remedies = Vec::from_iter(remedies.collect::<BTreeSet<_>>()).join(" and ");
+        let mut text = format!("this host cannot run the VM: {verdict}");
+        if !remedies.is_empty() {
+            text += &format!("; restart the VM with {remedies}");
+        }
+        if profile.perf.nmi_watchdog && !verdict.counters.is_empty() {
+            text +=
+                "; its NMI watchdog holds a counter, which `sysctl kernel.nmi_watchdog=0` frees";
+        }
+        Incompatible(text)
+    })?;
+    if let Some(counters) = &plan.counters {
+        profile.ensure_permission_for(counters)?;
+    }
+    let cpus = cpus_for(&Config::new(&Sources::default())?, &plan)?;
+    Ok((plan, cpus))
+}
+
+impl Profile {
+    fn ensure_permission_for(&self, counters: &CounterPlan) -> Result<()> {
+        if counters.backend == BackendKind::Perf && self.perf.probe == Probe::Denied {
+            bail!("{}", self.perf.denial());
+        }
+        Ok(())
+    }
+}
+
+/// Finds out as much as a VM with this backend needs. `None` means no counters.
+fn survey_for(machine: &impl Machine, backend: Option<BackendKind>) -> Result<Profile> {
     let depth = match backend {
         None | Some(BackendKind::Clock) => Depth::Processor,
         Some(BackendKind::Kvm) => Depth::KvmCounters,
@@ -53,18 +98,11 @@ fn plan_on(machine: &impl Machine, config: &Config) -> Result<Plan> {
         hardware_assisted,
     } = profile.kvm;
     ensure!(
-        settings.is_none() || access != KvmAccess::Usable || hardware_assisted,
+        backend.is_none() || access != KvmAccess::Usable || hardware_assisted,
         "this host's KVM runs guests without VT-x or AMD-V, so counters cannot tell a guest from the \
          host; use a host that has kvm_intel or kvm_amd, or set vpmc.enable=FALSE"
     );
-    let plan = plan_on_described(&profile.cpu, config)?;
-    if let (Some(settings), Some(counters)) = (settings, &plan.counters) {
-        if counters.backend == BackendKind::Perf && profile.perf.probe == Probe::Denied {
-            bail!("{}", profile.perf.denial());
-        }
-        warn_of_limits(&profile, settings, counters);
-    }
-    Ok(plan)
+    Ok(profile)
 }
 
 /// What the VM would get on `host`, whoever may use its counters.

@@ -124,7 +124,8 @@ pub fn read_baseline(path: &Path) -> Result<Plan> {
     baseline.context("vpmc.baseline")
 }
 
-fn read<T>(path: &Path, expected: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+/// Parses a text file of bounded size, and names it in any error.
+pub fn read<T>(path: &Path, expected: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     let text = Head::read(path, LIMIT_MIB).and_then(|head| head.text(UTF_8, expected));
     text.and_then(|text| parse(&text))
         .with_context(|| path.display().to_string())

@@ -53,6 +53,11 @@ impl Kickable {
         Self { vcpu, flag }
     }
 
+    /// Makes the next `KVM_RUN` return at once, as a kick would.
+    pub fn kick_self(&mut self) {
+        on_kick(0);
+    }
+
     /// Call this before looking for the reason, so that a second kick is not lost.
     pub fn acknowledge_kick(&mut self) {
         // SAFETY: the run page is mapped for as long as `self.vcpu` lives.

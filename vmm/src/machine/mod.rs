@@ -1,23 +1,25 @@
 //! One VM: memory, vCPUs and devices, wired together and run until something ends it.
 
+mod clocks;
 mod ending;
 mod kick;
 mod pinned;
+mod processor;
+mod registers;
+mod remote;
 mod vcpu;
 mod virtio;
 mod watchdog;
 
 use std::io::Write;
-use std::os::unix::thread::JoinHandleExt;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::{Kvm, VmFd};
-use nix::sys::pthread::pthread_kill;
 use nix::sys::signal::Signal;
 use vmm_sys_util::eventfd::EventFd;
 use vpmc::Plan;
@@ -25,14 +27,18 @@ use vpmc::Plan;
 pub use ending::{Ending, Outcome};
 pub use kick::KICK_SIGNAL;
 pub use pinned::Pinned;
+pub use processor::Processor;
+use remote::{Crew, Order};
+pub use remote::{MachineState, Remote};
 use vcpu::{Board, Vcpu};
 use watchdog::Watchdog;
+pub use watchdog::wait_for;
 
 use crate::boot::{Image, Kernel, acpi};
 use crate::counters::{self, Counters};
 use crate::cpuid::Leaves;
 use crate::devices::serial::{self, SerialPort};
-use crate::devices::{Bus, power, shared, test_bench};
+use crate::devices::{Bus, Stateful, power, shared, test_bench};
 use crate::kvm;
 use crate::memory::{self, MIB, layout};
 
@@ -63,11 +69,29 @@ pub struct Machine {
     /// The AML for each device so far.
     descriptions: Vec<u8>,
     memory_mib: u64,
+    cpuid: Leaves,
+    /// In the order of a saved state.
+    stateful: Vec<Weak<Mutex<dyn Stateful>>>,
+    starts_paused: bool,
+    /// The host's rate, if KVM scales it to another.
+    scales_tsc_from: Option<u32>,
+    on_start: Option<Box<dyn FnOnce(Remote) -> Result<()> + Send>>,
 }
 
 impl Machine {
     /// From here on the signals that end a process end the VM instead, once it runs.
     pub fn new(kvm: &Kvm, blueprint: Blueprint) -> Result<Self> {
+        Self::build(kvm, blueprint, None)
+    }
+
+    /// For a guest that has run elsewhere. It starts paused, and waits for [`Remote::restore`].
+    pub fn arriving(kvm: &Kvm, blueprint: Blueprint, processor: &Processor) -> Result<Self> {
+        let mut machine = Self::build(kvm, blueprint, Some(processor))?;
+        machine.scales_tsc_from = processor.set_tsc_rate(kvm, &machine.vcpus)?;
+        Ok(machine)
+    }
+
+    fn build(kvm: &Kvm, blueprint: Blueprint, known: Option<&Processor>) -> Result<Self> {
         let ending = Ending::new()?;
         let watchdog = Watchdog::new(blueprint.timeout, ending.clone())?;
         kick::install_handler()?;
@@ -80,7 +104,10 @@ impl Machine {
         let ram = memory::allocate(blueprint.memory_mib)?;
         memory::attach(&vm, &ram)?;
 
-        let cpuid = Leaves::for_guest(&Leaves::supported_by(kvm)?, &blueprint.plan);
+        let mut cpuid = Leaves::for_guest(&Leaves::supported_by(kvm)?, &blueprint.plan);
+        if let Some(processor) = known {
+            cpuid = processor.cpuid_if_it_fits(&cpuid)?;
+        }
         let counters = Counters::set_up(&counters::Setup {
             kvm,
             vm: &vm,
@@ -98,20 +125,26 @@ impl Machine {
         let mut ports = Bus::default();
         power::attach(&mut ports, &ram, &ending)?;
         Ok(Self {
-            vm,
             board: Board {
+                vm: Arc::clone(&vm),
                 ram,
                 ports,
                 mmio: Bus::default(),
                 host_cpus: blueprint.host_cpus,
                 ending,
             },
+            vm,
             vcpus,
             counters,
             events: EventManager::new()?,
             watchdog,
             descriptions: Vec::new(),
             memory_mib: blueprint.memory_mib,
+            cpuid,
+            stateful: Vec::new(),
+            starts_paused: known.is_some(),
+            scales_tsc_from: None,
+            on_start: None,
         })
     }
 
@@ -126,6 +159,22 @@ impl Machine {
             .context("the VM has no vCPU")?
             .fd
             .get_tsc_khz()?)
+    }
+
+    pub fn processor(&self) -> Result<Processor> {
+        Ok(Processor {
+            tsc_khz: self.tsc_khz()?,
+            cpuid: self.cpuid.clone(),
+        })
+    }
+
+    pub fn scales_tsc_from(&self) -> Option<u32> {
+        self.scales_tsc_from
+    }
+
+    /// Has `work` done on a thread of its own once the vCPUs have theirs. Its failure ends the VM.
+    pub fn on_start(&mut self, work: impl FnOnce(Remote) -> Result<()> + Send + 'static) {
+        self.on_start = Some(Box::new(work));
     }
 
     /// Has `subscriber` served on the main thread while the VM runs, and dropped when it ends.
@@ -151,20 +200,29 @@ impl Machine {
         )?);
         (self.board.ports).attach(serial::PORT, serial::PORT_COUNT.into(), port.clone());
         self.descriptions.extend(SerialPort::acpi_description());
+        self.remember(port.clone());
         Ok(port)
+    }
+
+    /// Adds the devices of a Multiboot guest.
+    pub fn add_test_bench(&mut self) -> Result<()> {
+        let (board, vcpus) = (&mut self.board, self.vcpus.len().try_into()?);
+        let ram_size = self.memory_mib * MIB;
+        let device = test_bench::attach(&mut board.ports, ram_size, vcpus, &board.ending);
+        self.remember(device);
+        Ok(())
+    }
+
+    fn remember(&mut self, device: Arc<Mutex<dyn Stateful>>) {
+        self.stateful.push(Arc::downgrade(&device));
     }
 
     /// Loads a kernel. Call it after the last device has been added.
     pub fn load(&mut self, kernel: Kernel, initrd: Option<Image>, args: &str) -> Result<()> {
-        let (board, vcpus) = (&mut self.board, self.vcpus.len().try_into()?);
         if kernel.is_multiboot() {
-            test_bench::attach(
-                &mut board.ports,
-                self.memory_mib * MIB,
-                vcpus,
-                &board.ending,
-            );
+            self.add_test_bench()?;
         }
+        let (board, vcpus) = (&self.board, self.vcpus.len().try_into()?);
         acpi::write_tables(&board.ram, vcpus, &self.descriptions)?;
         let first = self.vcpus.first().context("the VM has no vCPU")?;
         kernel.load(&board.ram, initrd, args)?.apply(&first.fd)
@@ -174,15 +232,37 @@ impl Machine {
         self.events.add_subscriber(Box::new(self.watchdog));
         let board = Arc::new(self.board);
         let (alive, all_gone) = mpsc::channel::<()>();
+        let counters = self.vcpus.first().and_then(|vcpu| vcpu.counters.clone());
         let mut threads = Vec::new();
         // The first vCPU starts last, so that the guest does nothing if any thread cannot start.
         for vcpu in self.vcpus.into_iter().rev() {
-            match spawn(vcpu, Arc::clone(&board), alive.clone()) {
-                Ok(thread) => threads.push(thread),
-                Err(error) => board.ending.finish(Err(error)),
+            let (orders, mailbox) = mpsc::channel();
+            if self.starts_paused {
+                let _ = orders.send(Order::Work(Box::new(|_| {})));
             }
+            let (name, shared, alive) =
+                (format!("vcpu{}", vcpu.index), board.clone(), alive.clone());
+            let thread = spawn(name, &board.ending, move || {
+                let _alive = alive;
+                vcpu.run(&shared, &mailbox)
+            });
+            threads.extend(thread.map(|thread| (thread, orders)));
         }
         drop(alive);
+        threads.reverse();
+        let crew = Arc::new(Crew(threads));
+        if let Some(work) = self.on_start.filter(|_| !board.ending.is_over()) {
+            let remote = Remote {
+                vm: self.vm,
+                ram: board.ram.clone(),
+                ending: board.ending.clone(),
+                crew: Arc::clone(&crew),
+                devices: self.stateful,
+                counters,
+                paused_at: self.starts_paused.then(Default::default),
+            };
+            spawn("start".into(), &board.ending, move || work(remote));
+        }
 
         let result = loop {
             if let Some(result) = board.ending.take_result() {
@@ -194,9 +274,8 @@ impl Machine {
                     .finish(Err(anyhow!("cannot wait for events: {error}")));
             }
         };
-        for thread in &threads {
-            let _ = pthread_kill(thread.as_pthread_t(), KICK_SIGNAL);
-        }
+        crew.resume();
+        crew.kick();
         let _ = all_gone.recv_timeout(LONGEST_WAIT_FOR_VCPUS);
         drop(self.counters);
         result
@@ -230,16 +309,19 @@ fn create_vcpu(
     })
 }
 
-/// The thread holds `alive` until it is done.
-fn spawn(vcpu: Vcpu, board: Arc<Board>, alive: mpsc::Sender<()>) -> Result<JoinHandle<()>> {
-    let name = format!("vcpu{}", vcpu.index);
+/// Starts a thread. If that or its work fails, the VM ends.
+fn spawn(
+    name: String,
+    ending: &Ending,
+    work: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Option<JoinHandle<()>> {
+    let its_ending = ending.clone();
     let thread = thread::Builder::new().name(name.clone()).spawn(move || {
-        let result = panic::catch_unwind(AssertUnwindSafe(|| vcpu.run(&board)));
+        let result = panic::catch_unwind(AssertUnwindSafe(work));
         if let Err(error) = result.unwrap_or_else(|_| Err(anyhow!("a bug in pmcvm stopped {name}")))
         {
-            board.ending.finish(Err(error));
+            its_ending.finish(Err(error));
         }
-        drop(alive);
     });
-    thread.context("cannot start a vCPU's thread")
+    (thread.map_err(|error| ending.finish(Err(anyhow!("cannot start a thread: {error}"))))).ok()
 }

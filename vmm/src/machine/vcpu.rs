@@ -1,11 +1,12 @@
 //! A vCPU's thread: run the guest, handle its exit, and run it again.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, bail};
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 
 use super::kick::Kickable;
+use super::remote::{Order, Parked};
 use super::{Ending, Pinned};
 use crate::counters::{TRAP_PORT, VcpuCounters, VmCounters};
 use crate::devices::{Bus, power};
@@ -13,6 +14,7 @@ use crate::memory::GuestRam;
 
 /// What the vCPUs of one VM share.
 pub struct Board {
+    pub vm: Arc<VmFd>,
     pub ram: GuestRam,
     pub ports: Bus,
     pub mmio: Bus,
@@ -28,14 +30,18 @@ pub struct Vcpu {
 
 impl Vcpu {
     /// Runs until the VM is over, on a thread that does nothing else.
-    pub fn run(self, board: &Board) -> Result<()> {
+    pub fn run(self, board: &Board, orders: &mpsc::Receiver<Order>) -> Result<()> {
         let _pinned = Pinned::to(&board.host_cpus)?;
         let mut vcpu = Kickable::new(self.fd);
         let mut counters = (self.counters)
             .map(|shared| VcpuCounters::new(shared, board.ram.clone(), &mut vcpu, self.index))
             .transpose()?;
+        // An order may have come before this thread could be kicked.
+        vcpu.kick_self();
         while !board.ending.is_over() {
-            run_once(&mut vcpu, counters.as_mut(), board)?;
+            if run_once(&mut vcpu, counters.as_mut(), board)? == Exit::Kicked {
+                obey(orders, self.index, &vcpu, counters.as_mut(), board);
+            }
             if let Some(counters) = &mut counters {
                 counters.before_entry(&vcpu)?;
             }
@@ -44,7 +50,45 @@ impl Vcpu {
     }
 }
 
-fn run_once(vcpu: &mut Kickable, counters: Option<&mut VcpuCounters>, board: &Board) -> Result<()> {
+/// From the first order until the one to resume, the vCPU is parked and nothing is counted.
+fn obey(
+    orders: &mpsc::Receiver<Order>,
+    index: u8,
+    fd: &VcpuFd,
+    mut counters: Option<&mut VcpuCounters>,
+    board: &Board,
+) {
+    while let Ok(first) = orders.try_recv() {
+        if let Some(counters) = &mut counters {
+            counters.pmu().freeze();
+        }
+        let mut order = Ok(first);
+        while let Ok(Order::Work(work)) = order {
+            work(Parked {
+                index: index.into(),
+                vm: &board.vm,
+                fd,
+                counters: counters.as_deref_mut(),
+            });
+            order = orders.recv();
+        }
+        if let Some(counters) = &mut counters {
+            counters.pmu().thaw();
+        }
+    }
+}
+
+#[derive(PartialEq)]
+enum Exit {
+    Kicked,
+    Handled,
+}
+
+fn run_once(
+    vcpu: &mut Kickable,
+    counters: Option<&mut VcpuCounters>,
+    board: &Board,
+) -> Result<Exit> {
     let exit = match vcpu.run() {
         Ok(exit) => exit,
         // The second is how KVM says that this vCPU has been started by another.
@@ -53,7 +97,7 @@ fn run_once(vcpu: &mut Kickable, counters: Option<&mut VcpuCounters>, board: &Bo
             if let Some(counters) = counters {
                 counters.wake();
             }
-            return Ok(());
+            return Ok(Exit::Kicked);
         }
         Err(error) => return Err(error).context("KVM cannot run the guest"),
     };
@@ -79,7 +123,7 @@ fn run_once(vcpu: &mut Kickable, counters: Option<&mut VcpuCounters>, board: &Bo
             }
         }
     }
-    Ok(())
+    Ok(Exit::Handled)
 }
 
 fn access_device(exit: VcpuExit, board: &Board) -> Result<()> {

@@ -32,7 +32,9 @@ impl Machine {
             let doorbell = IoEventAddress::Mmio(u64::from(address) + Transport::NOTIFY_OFFSET);
             (self.vm).register_ioevent(transport.notification(), &doorbell, NoDatamatch)?;
             self.vm.register_irqfd(transport.interrupt(), irq)?;
-            (self.board.mmio).attach(address, WINDOW_SIZE.into(), shared(transport));
+            let transport = shared(transport);
+            (self.board.mmio).attach(address, WINDOW_SIZE.into(), transport.clone());
+            self.remember(transport);
             self.descriptions.extend(describe(number, address, irq));
         }
         Ok(())

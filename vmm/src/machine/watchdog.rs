@@ -1,13 +1,14 @@
 //! Ends the VM from outside: on a signal, or when its time is up.
 
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
 use event_manager::{EventOps, Events, MutEventSubscriber};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use vmm_sys_util::timerfd::TimerFd;
 
@@ -52,6 +53,28 @@ impl Watchdog {
             interceptor: Box::new(|_| false),
         })
     }
+}
+
+/// Waits until `source` can be read, while no VM runs. Gives the outcome if a signal ends the wait.
+pub fn wait_for(source: &impl AsFd) -> Result<Option<Outcome>> {
+    let signals = signal_pipe()?;
+    loop {
+        let mut both =
+            [signals.as_fd(), source.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        poll(&mut both, PollTimeout::NONE)?;
+        if both[0].any() != Some(true) {
+            return Ok(None);
+        }
+        if let Some(signal) = next_signal(signals).filter(|signal| TERMINATING.contains(signal)) {
+            return Ok(Some(Outcome::Signalled(signal as i32)));
+        }
+    }
+}
+
+fn next_signal(mut pipe: &PipeReader) -> Option<Signal> {
+    let mut number = [0];
+    pipe.read_exact(&mut number).ok()?;
+    Signal::try_from(i32::from(number[0])).ok()
 }
 
 /// Gives the number of each signal that the process gets, as one byte.
@@ -100,12 +123,10 @@ impl MutEventSubscriber for Watchdog {
     }
 
     fn process(&mut self, events: Events, _: &mut EventOps) {
-        let mut number = [0];
         if events.fd() == self.timer.as_raw_fd() {
             self.ending.finish(Ok(Outcome::TimedOut(self.limit)));
         } else if events.fd() == self.signals.as_raw_fd()
-            && self.signals.read_exact(&mut number).is_ok()
-            && let Ok(signal) = Signal::try_from(i32::from(number[0]))
+            && let Some(signal) = next_signal(self.signals)
             && !(self.interceptor)(signal)
             && TERMINATING.contains(&signal)
         {

@@ -5,6 +5,7 @@ mod check;
 mod config;
 mod dumps;
 mod events;
+mod moves;
 mod run;
 
 use std::fs;
@@ -33,6 +34,7 @@ impl Desk {
         let output = command
             .args(arguments.split(' '))
             .current_dir(&self.0)
+            .env("XDG_RUNTIME_DIR", self.0.path())
             .output()
             .unwrap();
         let report = String::from_utf8(output.stdout).unwrap();

@@ -1,6 +1,7 @@
 //! A disk (virtio 1.2, section 5.2).
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -18,7 +19,7 @@ const QUEUE_SIZE: u16 = 256;
 const PIECE_SIZE: usize = 256 * 1024;
 
 pub struct Block {
-    disk: Disk,
+    disk: Arc<Disk>,
     serial_number: String,
     buffer: Vec<u8>,
     failure_reported: bool,
@@ -39,9 +40,9 @@ impl From<io::Error> for Refusal {
 
 impl Block {
     /// `number` counts the machine's disks from 0.
-    pub fn new(disk: Disk, number: usize) -> Self {
+    pub fn new(disk: impl Into<Arc<Disk>>, number: usize) -> Self {
         Self {
-            disk,
+            disk: disk.into(),
             serial_number: format!("pmcvm{number}"),
             buffer: vec![0; PIECE_SIZE],
             failure_reported: false,

@@ -18,7 +18,7 @@ pub use block::Block;
 pub use channel::Channel;
 pub use fs::FileSystem;
 use queues::Queues;
-pub use transport::Transport;
+pub use transport::{State, Transport};
 
 /// What a driver can learn about a device. It never changes.
 pub struct Description {

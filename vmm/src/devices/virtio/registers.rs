@@ -1,12 +1,14 @@
 //! The registers that a driver sets a device up with (virtio 1.2, section 4.2.2).
 
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
 };
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtio_queue::{Queue, QueueT};
+use virtio_queue::{Queue, QueueState, QueueT};
 
 use super::Description;
 
@@ -25,6 +27,33 @@ pub struct Registers {
     pub queues: Vec<Queue>,
 }
 
+#[derive(Deserialize, Serialize)]
+pub struct SavedRegisters {
+    status: u32,
+    device_features_page: u32,
+    driver_features_page: u32,
+    driver_features: u64,
+    selected_queue: u32,
+    queues: Vec<SavedQueue>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct SavedQueue(#[serde(with = "QueueFields")] QueueState);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "QueueState")]
+struct QueueFields {
+    max_size: u16,
+    next_avail: u16,
+    next_used: u16,
+    event_idx_enabled: bool,
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
+}
+
 impl Registers {
     pub fn new(device: &Description) -> Self {
         let queue = |_| Queue::new(device.queue_size).expect("a power of two");
@@ -36,6 +65,35 @@ impl Registers {
             selected_queue: 0,
             queues: (0..device.queue_count).map(queue).collect(),
         }
+    }
+
+    pub fn save(&self) -> SavedRegisters {
+        SavedRegisters {
+            status: self.status,
+            device_features_page: self.device_features_page,
+            driver_features_page: self.driver_features_page,
+            driver_features: self.driver_features,
+            selected_queue: self.selected_queue,
+            queues: (self.queues.iter().map(|queue| SavedQueue(queue.state()))).collect(),
+        }
+    }
+
+    /// Addresses need no check here, as a driver may give any.
+    pub fn restore(device: &Description, saved: SavedRegisters) -> Result<Self> {
+        ensure!(
+            saved.queues.len() == device.queue_count
+                && (saved.queues.iter()).all(|queue| queue.0.max_size == device.queue_size),
+            "a virtio device has other queues than its state"
+        );
+        let queues = saved.queues.into_iter().map(|queue| queue.0.try_into());
+        Ok(Self {
+            status: saved.status,
+            device_features_page: saved.device_features_page,
+            driver_features_page: saved.driver_features_page,
+            driver_features: saved.driver_features,
+            selected_queue: saved.selected_queue,
+            queues: (queues.collect::<Result<_, _>>()).context("a virtio queue is impossible")?,
+        })
     }
 
     /// Whether the device may touch its queues.

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Once};
 use std::{panic, thread};
 
 use anyhow::anyhow;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_mmio::{
     VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING, VIRTIO_MMIO_INTERRUPT_ACK,
     VIRTIO_MMIO_INTERRUPT_STATUS, VIRTIO_MMIO_QUEUE_NOTIFY, VIRTIO_MMIO_STATUS,
@@ -17,9 +18,9 @@ use virtio_bindings::virtio_mmio::{
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::registers::Registers;
+use super::registers::{Registers, SavedRegisters};
 use super::{Description, Device, Queues};
-use crate::devices::{self, lock};
+use crate::devices::{self, DeviceState, Stateful, lock};
 use crate::machine::Ending;
 use crate::memory::GuestRam;
 
@@ -35,10 +36,18 @@ struct Shared {
     /// Outside the lock, so that the guest's interrupt handler never waits for the host's I/O.
     interrupt_status: AtomicU32,
     stopping: AtomicBool,
-    state: Mutex<State>,
+    held: AtomicBool,
+    state: Mutex<Live>,
 }
 
-struct State {
+#[derive(Deserialize, Serialize)]
+pub struct State {
+    #[serde(flatten)]
+    registers: SavedRegisters,
+    interrupt_status: u32,
+}
+
+struct Live {
     registers: Registers,
     device: Box<dyn Device>,
 }
@@ -69,7 +78,8 @@ impl Transport {
             interrupt: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
             interrupt_status: AtomicU32::new(0),
             stopping: AtomicBool::new(false),
-            state: Mutex::new(State { registers, device }),
+            held: AtomicBool::new(false),
+            state: Mutex::new(Live { registers, device }),
         });
         let worker = Arc::clone(&shared);
         thread::Builder::new()
@@ -143,6 +153,40 @@ impl devices::Device for Transport {
     }
 }
 
+impl Stateful for Transport {
+    fn hold(&mut self, held: bool) {
+        self.shared.held.store(held, SeqCst);
+        if held {
+            // Waits for the end of the turn.
+            drop(lock(&self.shared.state));
+        } else {
+            // A notification may have come meanwhile, or have been left behind on another host.
+            self.shared.wake();
+        }
+    }
+
+    fn save(&self) -> DeviceState {
+        DeviceState::Virtio(State {
+            registers: lock(&self.shared.state).registers.save(),
+            interrupt_status: self.shared.interrupt_status.load(SeqCst),
+        })
+    }
+
+    fn restore(&mut self, state: DeviceState) -> anyhow::Result<()> {
+        let DeviceState::Virtio(state) = state else {
+            return Err(devices::wrong_device());
+        };
+        self.hold(true);
+        let shared = &self.shared;
+        lock(&shared.state).registers = Registers::restore(&shared.description, state.registers)?;
+        // KVM delivers an interrupt a moment after it is raised, so the saved controllers may lack it.
+        if state.interrupt_status != 0 {
+            shared.raise(state.interrupt_status);
+        }
+        Ok(())
+    }
+}
+
 impl Drop for Transport {
     /// Does not wait for the thread, which may hang on a host file system that no longer answers.
     fn drop(&mut self) {
@@ -173,8 +217,8 @@ impl Shared {
 
     /// Returns whether work is left.
     fn take_turn(&self) -> bool {
-        let State { registers, device } = &mut *lock(&self.state);
-        if !registers.is_live() {
+        let Live { registers, device } = &mut *lock(&self.state);
+        if !registers.is_live() || self.held.load(SeqCst) {
             return false;
         }
         let features = registers.driver_features;

@@ -1,0 +1,65 @@
+//! Pauses, snapshots and migrations. All run in the lab, whose clock leaves a guest time to be moved.
+
+mod failures;
+mod formats;
+mod linux;
+mod verbs;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use system_tests::{Output, Results, Session, run};
+
+/// Counts user-mode branches on both sides of a wait, and overflows after it.
+const WAITING: &str = "\
+wrmsr 0x834 0x400; wrmsr 0xc0010004 -1500; wrmsr 0xc0010000 0x5100c2; user-spin 1000
+before: cpuid 1 0; ready: interrupts; print; wait
+user-spin 1000; count: user-rdpmc 0; after: cpuid 1 0; overflows: interrupts";
+
+static RESULTS: LazyLock<Results> = LazyLock::new(|| {
+    let mut session = session("moves");
+    let waiting = session.bare_command("waiting", &format!("pce 1; {WAITING}"));
+    // It polls while it waits, and would take half of the lab's CPU.
+    let start = format!("start nice -n 19 {waiting} --name a");
+    verbs::add_steps(&mut session, &start);
+    formats::add_steps(&mut session, &start);
+    failures::add_steps(&mut session, &start);
+    session.run()
+});
+
+fn session(name: &str) -> Session {
+    let mut session = Session::in_lab(name, "--exact");
+    compile(
+        &session,
+        "meddle.c",
+        &["-O2", "-Wall", "-Wextra", "-Werror"],
+    );
+    session.step(
+        "helpers",
+        concat!(include_str!("helpers.sh"), "cp $IN/meddle bin/"),
+    );
+    session
+}
+
+fn compile(session: &Session, source: &str, flags: &[&str]) -> PathBuf {
+    let program = session.input(source).with_extension("");
+    let mut gcc = Command::new("gcc");
+    gcc.args(flags).arg("-static").arg("-o").arg(&program);
+    run(gcc.arg(format!("tests/system/moves/{source}")));
+    program
+}
+
+/// For a step that ended with the `finish` of a [`WAITING`] guest.
+#[track_caller]
+fn assert_intact(guest: &Output) {
+    // Each of the three visits to ring 3 has branches of its own.
+    assert_eq!(guest.value("count"), 2 * 1002 + 1 - 1500, "{guest}");
+    assert_eq!([guest.value("ready"), guest.value("overflows")], [0, 1]);
+    for register in ["eax", "ebx", "ecx", "edx"] {
+        let [before, after] =
+            ["before", "after"].map(|at| guest.value(&format!("{at}.{register}")));
+        assert_eq!(before, after, "{guest}");
+    }
+    assert_eq!(guest.stdout.matches("count=").count(), 1, "{guest}");
+}

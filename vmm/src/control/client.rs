@@ -1,0 +1,110 @@
+//! The commands' side of the control socket.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::{SigSet, Signal};
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+use super::{Directory, Reply, Request, Status, directory, write_line};
+use crate::host::stored::Format;
+use crate::moves::Incompatible;
+
+const LONGEST_REPLY: u64 = 32 << 20;
+const LONGEST_WAIT_FOR_STATUS: Duration = Duration::from_secs(2);
+
+pub struct Client(BufReader<UnixStream>);
+
+impl Client {
+    pub fn connect(name: &str) -> Result<Self> {
+        if let Some(connection) = Directory::open()?.connect(name)? {
+            return Ok(Self(BufReader::new(connection)));
+        }
+        let names: Vec<_> = list()?.into_iter().map(|vm| vm.name).collect();
+        match names.as_slice() {
+            [] => bail!("no VM is named {name}; you have none running"),
+            names => bail!("no VM is named {name}; you have {}", names.join(", ")),
+        }
+    }
+
+    /// Returns the first reply.
+    pub fn ask(&mut self, request: &Request, files: &[BorrowedFd]) -> Result<Reply> {
+        let connection = self.0.get_ref();
+        for file in files {
+            // A descriptor must travel with a byte, and JSON ignores this one.
+            connection.send_with_fd(&b" "[..], file.as_raw_fd())?;
+        }
+        write_line(connection, &request.framed()).context("the VM has ended")?;
+        self.next_reply()
+    }
+
+    pub fn next_reply(&mut self) -> Result<Reply> {
+        let mut line = String::new();
+        let read = (&mut self.0).take(LONGEST_REPLY).read_line(&mut line);
+        if !matches!(read, Ok(1..)) {
+            bail!("the VM ended, or was stopped, before it answered");
+        }
+        match serde_json::from_str(&line).map_err(|_| Self::misunderstanding())? {
+            Reply::Failed {
+                reason,
+                incompatible: true,
+            } => Err(Incompatible(reason).into()),
+            Reply::Failed { reason, .. } => Err(anyhow!(reason)),
+            reply => Ok(reply),
+        }
+    }
+
+    pub fn misunderstanding() -> anyhow::Error {
+        anyhow!("the VM's answer makes no sense; use the release of pmcvm that started it")
+    }
+
+    pub fn confirm(&mut self) -> Result<()> {
+        Ok(self.0.get_mut().write_all(b"\n")?)
+    }
+
+    /// The VM holds the connection open until its process is gone.
+    pub fn wait_for_exit(mut self) {
+        let _ = io::copy(&mut self.0, &mut io::sink());
+    }
+
+    /// From now on Ctrl-C asks the VM to call off the request, and its answer is still read.
+    /// A second one ends this process. Start any other program first, as it would inherit the mask.
+    pub fn cancel_on_interrupt(&self) -> Result<()> {
+        let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+        signals.thread_block()?;
+        let connection = self.0.get_ref().try_clone()?;
+        thread::Builder::new().spawn(move || {
+            let _ = signals.wait();
+            let _ = connection.shutdown(Shutdown::Write);
+            let _ = signals.thread_unblock();
+            loop {
+                thread::park();
+            }
+        })?;
+        Ok(())
+    }
+}
+
+/// This user's VMs, by name.
+pub fn list() -> Result<Vec<Status>> {
+    let (directory, mut vms) = (Directory::open()?, Vec::new());
+    for socket in directory.sockets()? {
+        let Some(connection) = directory.connect_to(&socket)? else {
+            continue;
+        };
+        let pid = directory::peer(&connection)?;
+        connection.set_read_timeout(Some(LONGEST_WAIT_FOR_STATUS))?;
+        match Client(BufReader::new(connection)).ask(&Request::Status, &[]) {
+            Ok(Reply::Status(status)) => vms.push(status),
+            _ if !socket.exists() => {}
+            _ => log::warn!("process {pid} does not answer on {}", socket.display()),
+        }
+    }
+    vms.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(vms)
+}

@@ -1,0 +1,161 @@
+//! The folder with one socket for each of a user's VMs. A VM's name is its claim on a socket.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::geteuid;
+
+const SUFFIX: &str = "sock";
+/// A socket's whole path must fit in 107 bytes.
+const LONGEST_STEM: usize = 32;
+const LONGEST_NAME: usize = 255;
+
+#[derive(Clone)]
+pub struct Directory(PathBuf);
+
+impl Directory {
+    /// Makes it if need be.
+    pub fn open() -> Result<Self> {
+        let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+        Self::at(match runtime.filter(|path| path.is_absolute()) {
+            Some(runtime) => runtime.join("pmcvm"),
+            None => format!("/tmp/pmcvm-{}", geteuid()).into(),
+        })
+    }
+
+    fn at(path: PathBuf) -> Result<Self> {
+        let remedy = "set XDG_RUNTIME_DIR to a folder of your own";
+        let name = path.display();
+        match fs::DirBuilder::new().mode(0o700).create(&path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                anyhow::bail!("cannot make {name} for control sockets: {error}; {remedy}")
+            }
+            _ => {}
+        }
+        let found = path.symlink_metadata()?;
+        ensure!(
+            found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o077 == 0,
+            "{name} must be a folder that only you can use, but it has owner {} and mode {:o}; \
+             remove it, or {remedy}",
+            found.uid(),
+            found.mode() & 0o7777
+        );
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Any name gives a file of its own in the folder.
+    fn socket(&self, name: &str) -> PathBuf {
+        let is_plain = |c: &char| c.is_ascii_alphanumeric() || "-_".contains(*c);
+        let mut stem: String = name.chars().filter(is_plain).take(LONGEST_STEM).collect();
+        if stem != name {
+            stem += &format!("+{:08x}", crc32fast::hash(name.as_bytes()));
+        }
+        self.0.join(format!("{stem}.{SUFFIX}"))
+    }
+
+    pub(super) fn sockets(&self) -> io::Result<Vec<PathBuf>> {
+        let mut paths = (fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())))
+            .collect::<io::Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|suffix| suffix == SUFFIX));
+        Ok(paths)
+    }
+
+    /// Gives `None` if no VM has that name.
+    pub(super) fn connect(&self, name: &str) -> Result<Option<UnixStream>> {
+        self.connect_to(&self.socket(name))
+    }
+
+    pub(super) fn connect_to(&self, socket: &Path) -> Result<Option<UnixStream>> {
+        let _alone = self.lock()?;
+        connect_or_remove(socket)
+    }
+
+    /// Fails unless the name is free, or the process `from` has it. Returns that process if it does.
+    pub fn check_free(&self, name: &str, from: Option<u32>) -> Result<Option<u32>> {
+        let _alone = self.lock()?;
+        self.holder_among(name, from)
+    }
+
+    fn holder_among(&self, name: &str, from: Option<u32>) -> Result<Option<u32>> {
+        ensure!(
+            (1..=LONGEST_NAME).contains(&name.len()) && !name.contains(char::is_control),
+            "a VM's name is 1 to {LONGEST_NAME} bytes of printable text; give another --name"
+        );
+        let Some(holder) = connect_or_remove(&self.socket(name))? else {
+            return Ok(None);
+        };
+        let pid = peer(&holder)?;
+        ensure!(
+            from == Some(pid),
+            "a VM named {name} is running already, as process {pid}; \
+             give another --name, or stop that one"
+        );
+        Ok(from)
+    }
+
+    /// Takes a name that is free, or that the process `from` has.
+    pub fn claim(&self, name: &str, from: Option<u32>) -> Result<UnixListener> {
+        let (socket, _alone) = (self.socket(name), self.lock()?);
+        if self.holder_among(name, from)?.is_some() {
+            fs::remove_file(&socket)?;
+        }
+        let listener = UnixListener::bind(&socket)
+            .with_context(|| format!("cannot make the control socket {}", socket.display()))?;
+        fs::set_permissions(&socket, fs::Permissions::from_mode(0o600))?;
+        Ok(listener)
+    }
+
+    /// A socket looks stale between its `bind` and its `listen`, so all who judge one take turns.
+    fn lock(&self) -> io::Result<File> {
+        let folder = File::open(&self.0)?;
+        folder.lock()?;
+        Ok(folder)
+    }
+}
+
+/// Removes a name's socket when it is dropped, unless another process has taken the name.
+pub struct Claim {
+    pub directory: Directory,
+    pub name: String,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let (socket, _alone) = (self.directory.socket(&self.name), self.directory.lock());
+        if let Ok(Some(holder)) = connect_or_remove(&socket)
+            && peer(&holder).is_ok_and(|pid| pid == std::process::id())
+        {
+            let _ = fs::remove_file(socket);
+        }
+    }
+}
+
+/// A socket that nobody listens on was left by a VM that was killed.
+fn connect_or_remove(socket: &Path) -> Result<Option<UnixStream>> {
+    match UnixStream::connect(socket) {
+        Ok(connection) => Ok(Some(connection)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+            fs::remove_file(socket)?;
+            Ok(None)
+        }
+        Err(error) => Err(error).with_context(|| format!("cannot reach {}", socket.display())),
+    }
+}
+
+pub(super) fn peer(connection: &UnixStream) -> Result<u32> {
+    Ok((getsockopt(connection, sockopt::PeerCredentials)?.pid()).cast_unsigned())
+}
+
+#[cfg(test)]
+#[path = "directory_test.rs"]
+mod tests;

@@ -1,0 +1,51 @@
+use super::*;
+
+fn directory() -> (tempfile::TempDir, Directory) {
+    let root = tempfile::tempdir().unwrap();
+    let directory = Directory::at(root.path().join("pmcvm")).unwrap();
+    (root, directory)
+}
+
+#[test]
+fn a_name_has_one_holder_at_a_time() {
+    let (_root, directory) = directory();
+    let _first = directory.claim("db", None).unwrap();
+    let refusal = directory.claim("db", Some(1)).unwrap_err().to_string();
+    assert!(refusal.contains("running already"), "{refusal}");
+    let _heir = directory.claim("db", Some(std::process::id())).unwrap();
+    let name = "db".into();
+    drop(Claim {
+        directory: directory.clone(),
+        name,
+    });
+    assert_eq!(directory.sockets().unwrap(), [] as [PathBuf; 0]);
+}
+
+#[test]
+fn every_name_gets_a_socket_of_its_own_inside_the_folder() {
+    let (_root, directory) = directory();
+    let long = "x".repeat(200);
+    let names = [
+        "a b",
+        "a/b",
+        "ab",
+        "../ab",
+        "..",
+        "übung",
+        &long,
+        &long[1..],
+    ];
+    let _held = names.map(|name| directory.claim(name, None).unwrap());
+    assert_eq!(directory.sockets().unwrap().len(), names.len());
+    assert!(directory.claim("a\nb", None).is_err());
+}
+
+#[test]
+fn a_folder_that_others_can_use_is_refused() {
+    let (root, directory) = directory();
+    std::os::unix::fs::symlink(directory.path(), root.path().join("link")).unwrap();
+    assert!(Directory::at(root.path().join("link")).is_err());
+    fs::set_permissions(directory.path(), fs::Permissions::from_mode(0o755)).unwrap();
+    let refusal = Directory::at(directory.0).err().unwrap().to_string();
+    assert!(refusal.contains("mode 755"), "{refusal}");
+}

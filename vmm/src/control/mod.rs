@@ -1,0 +1,94 @@
+//! The control socket, through which commands reach a running VM.
+//!
+//! A connection carries one request and its replies, each a line of JSON. The command opens every
+//! file and transport and passes the descriptors along, so the VM opens no path and starts no program.
+
+mod client;
+mod directory;
+mod server;
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use vpmc::FreezeMode;
+
+pub use client::{Client, list};
+pub use directory::{Claim, Directory};
+pub use server::Server;
+
+use crate::host::stored::Format;
+use crate::moves::{Manifest, send};
+
+/// A VM may outlive the release that started it, so requests carry a version.
+#[derive(Deserialize, Serialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Manifest,
+    Pause,
+    Resume,
+    Stop,
+    /// Comes with the two files. With `stop`, the VM then waits paused for one more byte, which says
+    /// that the snapshot has its name, and carries on if the connection ends instead.
+    Snapshot {
+        stop: bool,
+    },
+    /// Comes with a connected socket. Ending the connection calls it off.
+    Migrate(send::Options),
+}
+
+impl Format for Request {
+    const KIND: &str = "pmcvm-control";
+    const VERSION: u32 = 1;
+    const DESCRIPTION: &str = "a request from a pmcvm command";
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Status(Status),
+    Manifest(Box<Manifest>),
+    Saved { memory_bytes: u64 },
+    Progress(send::Progress),
+    Moved(send::Summary),
+    Failed { reason: String, incompatible: bool },
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Status {
+    pub name: String,
+    pub state: State,
+    pub pid: u32,
+    pub vcpus: u8,
+    pub memory_mib: u64,
+    /// `None` when counters are off.
+    pub freeze_mode: Option<FreezeMode>,
+    /// Where its messages go, if not to the terminal that started it.
+    pub log: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running,
+    Paused,
+    Saving,
+    Migrating,
+    Arriving,
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+fn write_line(mut connection: &UnixStream, message: &impl Serialize) -> Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(connection.write_all(&line)?)
+}

@@ -1,0 +1,245 @@
+//! Snapshots: a folder with the VM's state as JSON, and its memory as a sparse file.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use crc32fast::Hasher;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use nix::unistd::{Whence, lseek};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tempfile::TempDir;
+use vm_memory::{Bytes, GuestAddress, GuestMemory};
+
+use super::pages::{self, PAGE, PageSet};
+use super::{Manifest, Vm};
+use crate::host::stored::{self, Format};
+use crate::machine::MachineState;
+use crate::memory::{GuestRam, PAGE_SIZE};
+
+const STATE_FILE: &str = "state.json";
+const MEMORY_FILE: &str = "memory";
+const PAGES_PER_CALL: usize = 64;
+
+#[derive(Deserialize, Serialize)]
+struct StateFile {
+    /// Of `contents` as compact JSON with sorted keys, so that reformatting does no harm.
+    crc32: u32,
+    contents: Value,
+}
+
+impl Format for StateFile {
+    const KIND: &str = "pmcvm-snapshot";
+    const VERSION: u32 = 1;
+    const DESCRIPTION: &str = "the state of a snapshot from `pmcvm snapshot`";
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Snapshot {
+    pub manifest: Manifest,
+    machine: MachineState,
+    /// Of the address and the data of each page that is not zero.
+    memory_crc32: u32,
+    /// For each disk, when it was last written: nanoseconds since 1970.
+    disks_modified: Vec<u64>,
+}
+
+/// Writes the two files of a [`Draft`], and returns how many bytes of memory were stored.
+/// With `stay_paused`, a VM that was saved is left paused.
+pub fn save(vm: &mut Vm, [mut state, memory]: [File; 2], stay_paused: bool) -> Result<u64> {
+    vm.ensure_movable()?;
+    let resumes = !stay_paused && !vm.remote.is_paused();
+    vm.or_carry_on(|vm| {
+        let machine = vm.remote.save()?;
+        vm.flush_disks()?;
+        let in_use = PageSet::in_use(vm.remote.ram(), vm.page_map.as_ref())?;
+        let (memory_crc32, bytes) = (write_memory(vm.remote.ram(), &in_use, &memory))
+            .context("cannot write the snapshot's memory")?;
+        let contents = serde_json::to_value(Snapshot {
+            manifest: vm.manifest.clone(),
+            machine,
+            memory_crc32,
+            disks_modified: vm.disks.iter().map(|disk| disk.modified()).collect(),
+        })?;
+        if resumes {
+            vm.resume()?;
+        }
+        let crc32 = checksum(&contents);
+        let text = serde_json::to_string_pretty(&StateFile { crc32, contents }.framed())? + "\n";
+        (state.write_all(text.as_bytes()))
+            .and_then(|()| [state, memory].iter().try_for_each(File::sync_all))
+            .context("cannot write the snapshot")?;
+        Ok(bytes)
+    })
+}
+
+impl Snapshot {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(STATE_FILE);
+        ensure!(
+            path.is_file(),
+            "{} is not a snapshot: it has no file {STATE_FILE} that you can read; \
+             give the folder that `pmcvm snapshot` made",
+            folder.display()
+        );
+        stored::read(&path, StateFile::DESCRIPTION, |text| {
+            let StateFile { crc32, contents } = StateFile::parse(text)?;
+            ensure!(
+                crc32 == checksum(&contents),
+                "the file is damaged: its checksum is wrong; copy the snapshot again"
+            );
+            let snapshot: Self = serde_json::from_value(contents).context("the file is damaged")?;
+            snapshot
+                .manifest
+                .validate()
+                .context("the file is damaged")?;
+            Ok(snapshot)
+        })
+    }
+
+    /// Puts the snapshot in an empty VM, and runs it.
+    pub fn restore(self, folder: &Path, vm: &mut Vm, disks_may_differ: bool) -> Result<()> {
+        vm.lock_disks()?;
+        for (number, disk) in vm.disks.iter().enumerate() {
+            ensure!(
+                disks_may_differ || self.disks_modified.get(number) == Some(&disk.modified()),
+                "the disk {} has been modified since the snapshot, and a guest that remembers its old \
+                 contents would corrupt it; put back a copy from that time with `cp -p`, or give \
+                 --trust-disks if only the timestamp differs",
+                disk.path().display()
+            );
+        }
+        let path = folder.join(MEMORY_FILE);
+        read_memory(&path, vm.remote.ram(), self.memory_crc32)
+            .with_context(|| path.display().to_string())?;
+        (vm.remote.restore(self.machine)).context("cannot take on the snapshot's state")?;
+        vm.resume()
+    }
+}
+
+fn checksum(contents: &Value) -> u32 {
+    crc32fast::hash(contents.to_string().as_bytes())
+}
+
+/// A page lies at its guest-physical address.
+fn file_length(ram: &GuestRam) -> u64 {
+    ram.last_addr().0 + 1
+}
+
+fn note_page(checksum: &mut Hasher, address: u64, page: &[u8]) {
+    checksum.update(&address.to_le_bytes());
+    checksum.update(page);
+}
+
+/// Returns the checksum and the number of bytes stored.
+fn write_memory(ram: &GuestRam, in_use: &PageSet, file: &File) -> Result<(u32, u64)> {
+    file.set_len(file_length(ram))?;
+    let (mut checksum, mut stored) = (Hasher::new(), 0);
+    let (mut run, mut run_start, mut page) = (Vec::new(), 0, [0; PAGE]);
+    for address in in_use.addresses() {
+        ram.read_slice(&mut page, GuestAddress(address))?;
+        if pages::is_zero(&page) {
+            continue;
+        }
+        if address != run_start + run.len() as u64 || run.len() == PAGES_PER_CALL * PAGE {
+            file.write_all_at(&run, run_start)?;
+            run.clear();
+            run_start = address;
+        }
+        run.extend_from_slice(&page);
+        note_page(&mut checksum, address, &page);
+        stored += PAGE_SIZE;
+    }
+    file.write_all_at(&run, run_start)?;
+    Ok((checksum.finalize(), stored))
+}
+
+/// A copy that has lost its holes gives the same result, and takes no more of the host's memory.
+fn read_memory(path: &Path, ram: &GuestRam, expected_checksum: u32) -> Result<()> {
+    // Opening a named pipe would hang.
+    let (found, length) = (path.metadata()?, file_length(ram));
+    ensure!(
+        found.is_file() && found.len() == length,
+        "the file has {} bytes, and should have {length}; copy the snapshot again",
+        found.len()
+    );
+    let damaged = "the file is damaged: its checksum is wrong; copy the snapshot again";
+    let file = File::open(path)?;
+    let (mut checksum, mut buffer, mut next) = (Hasher::new(), vec![0; PAGES_PER_CALL * PAGE], 0);
+    while next < length {
+        next = match lseek(&file, next.try_into()?, Whence::SeekData) {
+            Err(Errno::ENXIO) => break,
+            data => u64::try_from(data?)? / PAGE_SIZE * PAGE_SIZE,
+        };
+        let room = buffer.len().min(length.saturating_sub(next).try_into()?);
+        file.read_exact_at(&mut buffer[..room], next)?;
+        for page in buffer[..room].chunks(PAGE) {
+            if !pages::is_zero(page) {
+                note_page(&mut checksum, next, page);
+                (ram.write_slice(page, GuestAddress(next)).ok()).context(damaged)?;
+            }
+            next += PAGE_SIZE;
+        }
+    }
+    ensure!(checksum.finalize() == expected_checksum, damaged);
+    Ok(())
+}
+
+/// A snapshot under a hidden name beside its own. It is removed unless it is published.
+pub struct Draft {
+    folder: TempDir,
+    target: PathBuf,
+}
+
+impl Draft {
+    /// Also gives the two empty files, for [`save`].
+    pub fn new(target: &Path) -> Result<(Self, [File; 2])> {
+        if target.symlink_metadata().is_ok() {
+            return Err(taken(target));
+        }
+        let parent = std::path::absolute(target)?.parent().map(Path::to_owned);
+        let parent = parent.unwrap_or_default();
+        let folder = tempfile::Builder::new()
+            .prefix(".pmcvm-snapshot-")
+            .permissions(fs::Permissions::from_mode(0o700))
+            .tempdir_in(&parent)
+            .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
+        let create = |name| {
+            let mut options = OpenOptions::new();
+            (options.write(true).create_new(true).mode(0o600)).open(folder.path().join(name))
+        };
+        let files = [create(STATE_FILE)?, create(MEMORY_FILE)?];
+        let target = target.to_owned();
+        Ok((Self { folder, target }, files))
+    }
+
+    pub fn publish(self) -> Result<()> {
+        let (draft, target) = (self.folder.path(), self.target.as_path());
+        File::open(draft)?.sync_all()?;
+        let flags = RenameFlags::RENAME_NOREPLACE;
+        let renamed = match renameat2(AT_FDCWD, draft, AT_FDCWD, target, flags) {
+            // NFS lacks the flag. Making the folder claims the name, and an empty one can be replaced.
+            Err(Errno::EINVAL) => (fs::DirBuilder::new().mode(0o700).create(target))
+                .and_then(|()| fs::rename(draft, target)),
+            result => result.map_err(Into::into),
+        };
+        match renamed {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(taken(target)),
+            Err(error) => bail!("cannot name the snapshot {}: {error}", target.display()),
+            Ok(()) => {}
+        }
+        let draft = self.folder.keep();
+        Ok(File::open(draft.parent().unwrap_or(&draft))?.sync_all()?)
+    }
+}
+
+fn taken(target: &Path) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{} exists, and a snapshot never replaces anything; give a new name",
+        target.display()
+    )
+}
