@@ -2,7 +2,6 @@
 
 mod failures;
 mod formats;
-mod linux;
 mod verbs;
 
 use std::path::PathBuf;
