@@ -42,9 +42,11 @@ use crate::devices::{Bus, Stateful, power, shared, test_bench};
 use crate::kvm;
 use crate::memory::{self, MIB, layout};
 
-/// What firmware would have set: fast string operations (and, as at reset, no BTS or PEBS),
-/// write-back memory, and a time-stamp counter at the nominal rate. Older KVMs refuse the last.
-const FIRMWARE_MSRS: [(u32, u64); 3] = [(0x1a0, 0x1801), (0x2ff, 0x806), (0xc001_0015, 1 << 24)];
+/// What firmware would have set: fast string operations (and, as at reset, no BTS or PEBS), and
+/// write-back memory.
+const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 0x1801), (0x2ff, 0x806)];
+/// On AMD, also a time-stamp counter at the nominal rate. Older KVMs refuse this, and log that.
+const AMD_FIRMWARE_MSR: (u32, u64) = (0xc001_0015, 1 << 24);
 /// A vCPU that is blocked on a full pipe must not keep the VM from ending.
 const LONGEST_WAIT_FOR_VCPUS: Duration = Duration::from_millis(500);
 
@@ -298,7 +300,11 @@ fn create_vcpu(
     let leaves = cpuid.for_vcpu(blueprint.plan.identity.vendor, index, blueprint.vcpus);
     fd.set_cpuid2(&leaves.to_kvm()?)
         .context("KVM refuses the guest's CPUID")?;
-    for (msr, value) in FIRMWARE_MSRS {
+    let is_amd = blueprint.plan.identity.vendor == vpmc::Vendor::Amd;
+    for (msr, value) in FIRMWARE_MSRS
+        .into_iter()
+        .chain(is_amd.then_some(AMD_FIRMWARE_MSR))
+    {
         kvm::set_msr(&fd, msr, value)?;
     }
     let counters = counters.prepare_vcpu(&fd)?;

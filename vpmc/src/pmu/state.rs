@@ -35,6 +35,7 @@ impl VirtualPmu {
         for counter in &mut self.counters {
             counter.stop(&mut self.host);
         }
+        self.instruction_counters = [0; 2];
     }
 
     /// Lets frozen counters go on. An interrupt may be due afterwards.
