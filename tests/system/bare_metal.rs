@@ -53,6 +53,11 @@ start: tsc; wrmsr 0x38d 0x300; spin 10000000; both: rdmsr 0x30b; end: tsc";
 const REFUSED: &str =
     "repeat 3 3; wrmsr 0x186 0x4300c4; spin 1000; wrmsr 0x186 0; refused: rdmsr 0xc1";
 
+/// Fills two general and three fixed counters, and reads them all after a wait.
+const EVERY_COUNTER: &str = "\
+wrmsr 0x4c1 10; wrmsr 0x4c2 11; wrmsr 0x309 12; wrmsr 0x30a 13; wrmsr 0x30b 14; up: rdpmc 0; print; wait
+a: rdpmc 0; b: rdpmc 1; c: rdpmc 0x40000000; d: rdpmc 0x40000001; e: rdpmc 0x40000002";
+
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let mut session = Session::new("bare-metal");
     for (name, settings, select, code, value) in INTERFACES {
@@ -72,6 +77,13 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         session.bare(name, &script, &format!("--set vpmc.{settings}"));
     }
     let intel = "--set vpmc.model=intel";
+    let every = session.bare_command("every", EVERY_COUNTER);
+    let restored = format!(
+        "nice -n 19 {every} {intel} --set vpmc.numGenCtrs=2 --name every --timeout 60 >log & vm=$!
+        until grep -qs up= log || ! kill -0 $vm; do sleep 0.01; done
+        pmcvm snapshot every saved --stop; wait $vm; echo | pmcvm restore saved --timeout 60"
+    );
+    session.step("restored", &restored);
     let only_cycles = format!("{intel} --set vpmc.events=cycles");
     session
         .bare("overflows", OVERFLOWS, intel)
@@ -106,6 +118,13 @@ fn counts_are_exact_across_the_boundaries_of_every_interface() {
             assert_near(counted, SPIN_BRANCHES, 10.0 * exactly(), &output);
         }
     }
+}
+
+#[test]
+fn every_advertised_counter_can_be_read_after_a_restore() {
+    let output = step("restored").exits(0);
+    let values = ["a", "b", "c", "d", "e"].map(|name| output.value(name));
+    assert_eq!(values, [10, 11, 12, 13, 14], "{output}");
 }
 
 #[test]
