@@ -14,9 +14,15 @@ as_root() {
 
 is_debian_12() { grep -qx VERSION_CODENAME=bookworm /etc/os-release; }
 
+# apt fails if another is running, and the tests install their packages side by side.
+apt_get() {
+  mkdir -p "$cache"
+  (flock 7 && as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@") 7>"$cache/apt.lock"
+}
+
 # Brings apt's lists up to date, once for each script that needs them.
 update_package_lists() {
-  [ -n "${package_lists_are_fresh:-}" ] || as_root apt-get update -qq
+  [ -n "${package_lists_are_fresh:-}" ] || apt_get update >&2
   package_lists_are_fresh=1
 }
 
@@ -30,8 +36,7 @@ install_packages() {
   [ ${#missing[@]} -gt 0 ] || return 0
   say "Installing ${missing[*]}"
   update_package_lists
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-    -o DPkg::Lock::Timeout=600 "${missing[@]}" >/dev/null
+  apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # build_once DIR FUNCTION INPUT...: runs FUNCTION in an empty DIR, unless DIR was already built
