@@ -1,32 +1,3 @@
-//! A small KVM monitor whose guests get CPU performance counters that tell the truth.
-
-mod boot;
-mod cli;
-mod command;
-mod compression;
-mod config;
-mod console;
-mod control;
-mod counters;
-mod cpuid;
-mod devices;
-mod disk;
-mod guest;
-mod host;
-mod input;
-mod kernel;
-mod kvm;
-mod logging;
-mod machine;
-mod memory;
-mod moves;
-mod paging;
-mod segment;
-mod selftest;
-mod share;
-mod x86;
-
 fn main() -> std::process::ExitCode {
-    logging::init();
-    cli::main()
+    pmcvm::main()
 }
