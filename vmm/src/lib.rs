@@ -13,6 +13,8 @@ mod counters;
 mod cpuid;
 mod devices;
 mod disk;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod guest;
 mod host;
 mod input;
