@@ -1,11 +1,41 @@
-//! Bounded reading of the text files that users name.
+//! Bounded reading of the files that users name. `docs/limits.md` lists the bounds.
 
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use encoding_rs::Encoding;
+
+/// Several times the number in the state of the most vCPUs.
+const MOST_JSON_VALUES: usize = 250_000;
+
+/// For what must be a regular file. A plain open of a named pipe would wait for a writer.
+pub fn open_without_waiting(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+}
+
+/// A path that leads to this very file, whatever has become of its name.
+pub fn path_to(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Call this before parsing JSON: two bytes of it can take hundreds in memory.
+pub fn limit_json_values(json: &[u8]) -> Result<()> {
+    let mut starts = json
+        .iter()
+        .filter(|byte| matches!(byte, b',' | b'[' | b'{'));
+    ensure!(
+        starts.nth(MOST_JSON_VALUES).is_none(),
+        "it has more than {MOST_JSON_VALUES} JSON values, so pmcvm did not write it"
+    );
+    Ok(())
+}
 
 /// The start of a file that may be of any size, or endless.
 pub struct Head {

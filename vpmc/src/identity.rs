@@ -74,6 +74,17 @@ impl Identity {
         }
     }
 
+    /// EAX of CPUID leaf 1.
+    pub fn signature(self) -> u32 {
+        let (family, model) = (u32::from(self.family), u32::from(self.model));
+        let base_family = family.min(0xF);
+        (family - base_family) << 20
+            | (model >> 4) << 16
+            | base_family << 8
+            | (model & 0xF) << 4
+            | u32::from(self.stepping)
+    }
+
     pub(crate) fn is_valid(self) -> bool {
         self.family <= Self::MAX_FAMILY && self.stepping <= 0xF
     }

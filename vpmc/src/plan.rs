@@ -10,6 +10,7 @@ pub(crate) const WIDTH: u8 = 48;
 /// The first version with global registers. Later ones add nothing that guests use.
 pub(crate) const INTEL_VERSION: u8 = 2;
 pub(crate) const MAX_GENERAL: u8 = 8;
+pub(crate) const MAX_EVENTS: usize = 4096;
 
 /// Which of AMD's register sets the guest is told of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -184,7 +185,6 @@ pub(crate) fn min_general(vendor: Vendor) -> u8 {
 
 impl CounterPlan {
     fn validate(&self, vendor: Vendor) -> Result<(), Invalid> {
-        const MAX_EVENTS: usize = 4096;
         let general = self.general.len();
         let general_range = usize::from(min_general(vendor))..=usize::from(MAX_GENERAL);
         let fixed = if vendor == Vendor::Intel { 3 } else { 0 };

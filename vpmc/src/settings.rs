@@ -8,6 +8,7 @@ use strum::{Display, VariantArray};
 use thiserror::Error;
 
 use crate::PortableEvent;
+use crate::plan::MAX_EVENTS;
 
 /// Whether counters run while the hypervisor works for a vCPU (`vpmc.freezeMode`).
 #[derive(
@@ -267,6 +268,11 @@ impl FromStr for EventSelection {
         let mut names = names.collect::<Result<Vec<EventName>, _>>()?;
         names.sort_unstable();
         names.dedup();
+        if names.len() > MAX_EVENTS {
+            return Err(ValueError(format!(
+                "expected at most {MAX_EVENTS} events, or all"
+            )));
+        }
         Ok(Self::Only(names))
     }
 }

@@ -7,7 +7,6 @@ mod multiboot;
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +15,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 pub use entry::Entry;
 
+use crate::input;
 use crate::memory::{self, GuestRam, MIB, PAGE_SIZE, layout};
 
 /// Every header that identifies a kernel lies within this many bytes of its start.
@@ -33,12 +33,7 @@ impl Image {
     /// `role` is `kernel` or `initrd`.
     pub fn open(role: &str, path: &Path) -> Result<Self> {
         let label = format!("the {role} {}", path.display());
-        // Without this flag, opening a named pipe would wait for a writer.
-        let opened = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path);
-        let file = opened.map_err(|error| {
+        let file = input::open_without_waiting(path).map_err(|error| {
             let remedy = match error.kind() {
                 ErrorKind::PermissionDenied => "make it readable, or use a copy".into(),
                 _ => format!("check --{role} or boot.{role}"),
@@ -54,7 +49,7 @@ impl Image {
             .with_context(|| format!("cannot read {label}"))?;
         ensure!(
             metadata.is_file(),
-            "{label} is not a regular file; name the image itself"
+            "{label} is not a file; name the image itself"
         );
         let size = metadata.len();
         ensure!(size > 0, "{label} is empty; fetch or build it again");

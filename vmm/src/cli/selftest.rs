@@ -75,7 +75,10 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
 fn test(overrides: &Overrides) -> Result<Report> {
     let mut config = Config::new(&overrides.over(None)?)?;
     let kvm = kvm::open()?;
-    let plan = host::plan_for(&config)?;
+    config.refuse_evc()?;
+    let asked = config.counters.as_ref().map(|settings| settings.backend);
+    let surveyed = host::survey_for(&Local, asked)?;
+    let plan = surveyed.plan(&config)?;
     let (settings, backend) = (config.counters.clone())
         .zip(plan.counters.as_ref().map(|counters| counters.backend))
         .context("vpmc.enable is FALSE, so there is nothing to test")?;
@@ -102,7 +105,7 @@ fn test(overrides: &Overrides) -> Result<Report> {
             let mut varied: Settings = settings.clone();
             (varied.model, varied.freeze_mode, varied.backend) = (model, mode, backend);
             config.counters = Some(varied);
-            let plan = host::plan_for(&config)?;
+            let plan = surveyed.plan(&config)?;
             let host_cpus = host::cpus_for(&config, &plan)?;
             runs.push(selftest::run(&kvm, plan, host_cpus)?);
         }
@@ -120,7 +123,13 @@ fn test(overrides: &Overrides) -> Result<Report> {
             .all(|check| check.passed),
         runs,
         skipped,
-        host: Profile::survey(&Local, Depth::Counters)?,
+        host: match asked {
+            // These two are surveyed in another way than `pmcvm host` reports.
+            Some(BackendKind::Clock | BackendKind::Kvm) => {
+                Profile::survey(&Local, Depth::Counters)?
+            }
+            _ => surveyed,
+        },
     })
 }
 

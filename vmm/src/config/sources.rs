@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 
@@ -12,7 +13,7 @@ use super::vmx::{self, Flaw};
 
 #[derive(Clone, Debug)]
 enum Origin {
-    File { path: PathBuf, line: usize },
+    File { path: Arc<Path>, line: usize },
     Flag(&'static str),
 }
 
@@ -47,10 +48,10 @@ impl Sources {
             file: Some(path.to_owned()),
             ..Self::default()
         };
-        let mut stray_lines = Vec::new();
+        let (mut stray_lines, shared_path) = (Vec::new(), Arc::from(path));
         for line in vmx::read(path).with_context(|| path.display().to_string())? {
             let origin = Origin::File {
-                path: path.to_owned(),
+                path: Arc::clone(&shared_path),
                 line: line.number,
             };
             if !key::is_ours(&line.key) {

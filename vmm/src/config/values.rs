@@ -1,6 +1,5 @@
 //! Parsers for the kinds of value that keys take. An error says what was expected.
 
-use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -51,11 +50,11 @@ pub fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
             .ok()
             .filter(|&cpu: &usize| cpu < HOST_CPUS)
     };
-    let mut cpus = BTreeSet::new();
+    let mut is_listed = [false; HOST_CPUS];
     for item in text.split(',') {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         match (cpu(first), cpu(last)) {
-            (Some(first), Some(last)) if first <= last => cpus.extend(first..=last),
+            (Some(first), Some(last)) if first <= last => is_listed[first..=last].fill(true),
             _ => {
                 return Err(format!(
                     "expected all, or host CPUs below {HOST_CPUS} such as 0,2,4-7"
@@ -63,7 +62,7 @@ pub fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
             }
         }
     }
-    Ok(cpus.into_iter().collect())
+    Ok((0..HOST_CPUS).filter(|&cpu| is_listed[cpu]).collect())
 }
 
 /// The inverse of [`cpu_list`].

@@ -11,6 +11,8 @@ use encoding_rs::{Encoding, UTF_8};
 use crate::input::Head;
 
 const LIMIT_MIB: usize = 1;
+/// Each costs a search for near misses, and may cost a warning.
+const MOST_LINES: usize = 20_000;
 /// How sparse VMDK, ESXi sparse and qcow2 images begin.
 const DISK_MAGICS: [&[u8]; 3] = [b"KDMV", b"COWD", b"QFI\xfb"];
 const IS_A_DISK: &str = "this is a virtual disk, not a VM's settings; \
@@ -64,6 +66,10 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
         lines.iter().any(|line| line.value.is_ok()),
         "the file has no line of the form name = \"value\"; expected a .vmx file"
     );
+    ensure!(
+        lines.len() <= MOST_LINES,
+        "the file has more than {MOST_LINES} settings, which is too many for a .vmx file"
+    );
     Ok(lines)
 }
 
@@ -99,6 +105,7 @@ fn parse(text: &str, encoding: &'static Encoding) -> Vec<Line> {
         .map(|line| line.trim_start_matches('\u{feff}').trim())
         .zip(1..)
         .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
+        .take(MOST_LINES + 1)
         .map(|(line, number)| {
             let end = line
                 .find(|c: char| c == '=' || c.is_whitespace())

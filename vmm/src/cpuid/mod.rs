@@ -4,6 +4,7 @@ mod moved;
 mod topology;
 
 use std::collections::BTreeMap;
+use std::io;
 
 use anyhow::{Context, Result};
 use kvm_bindings::{
@@ -54,16 +55,24 @@ const KVM_FEATURES: u32 = 1 << 1 | 1 << 3 | 1 << 6 | 1 << 24;
 #[derive(Clone, Debug, Default)]
 pub struct Leaves(BTreeMap<(u32, u32), [u32; 4]>);
 
+impl FromIterator<((u32, u32), [u32; 4])> for Leaves {
+    fn from_iter<I: IntoIterator<Item = ((u32, u32), [u32; 4])>>(leaves: I) -> Self {
+        Self(leaves.into_iter().collect())
+    }
+}
+
 impl Leaves {
-    pub fn supported_by(kvm: &Kvm) -> Result<Self> {
-        let supported = (kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES))
-            .context("cannot ask KVM for its CPU features")?;
+    /// Just what KVM reports.
+    pub fn reported_by(kvm: &Kvm) -> io::Result<Self> {
+        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
         let entries = supported.as_slice().iter();
-        let mut leaves = Self(
-            entries
-                .map(|e| ((e.function, e.index), [e.eax, e.ebx, e.ecx, e.edx]))
-                .collect(),
-        );
+        Ok(entries
+            .map(|e| ((e.function, e.index), [e.eax, e.ebx, e.ecx, e.edx]))
+            .collect())
+    }
+
+    pub fn supported_by(kvm: &Kvm) -> Result<Self> {
+        let mut leaves = Self::reported_by(kvm).context("cannot ask KVM for its CPU features")?;
         // Some versions of KVM leave the processor's name blank.
         for leaf in BRAND {
             leaves.set(leaf, 0, crate::host::execute_cpuid(leaf, 0));
@@ -161,14 +170,14 @@ impl Leaves {
         };
         let [ebx, edx, ecx] = words(vendor);
         self.set(0, 0, [0, ebx, ecx, edx]);
-        self.entry(1)[EAX] = signature(identity);
+        self.entry(1)[EAX] = identity.signature();
         self.entry(0x8000_0001)[EAX] = 0;
         if identity.vendor == Vendor::Amd {
             self.set(EXTENDED, 0, [0, ebx, ecx, edx]);
-            self.entry(0x8000_0001)[EAX] = signature(identity);
+            self.entry(0x8000_0001)[EAX] = identity.signature();
         }
 
-        let is_hosts = host.get(0, 0)[EBX] == ebx && host.get(1, 0)[EAX] == signature(identity);
+        let is_hosts = host.get(0, 0)[EBX] == ebx && host.get(1, 0)[EAX] == identity.signature();
         let generic: [u32; 12] = words(b"pmcvm virtual processor");
         for (leaf, generic) in BRAND.into_iter().zip(generic.as_chunks().0) {
             self.set(
@@ -188,16 +197,6 @@ impl Leaves {
 fn words<const N: usize>(text: &[u8]) -> [u32; N] {
     let byte = |index: usize| text.get(index).copied().unwrap_or(0);
     std::array::from_fn(|word| u32::from_le_bytes(std::array::from_fn(|i| byte(4 * word + i))))
-}
-
-fn signature(identity: Identity) -> u32 {
-    let (family, model) = (u32::from(identity.family), u32::from(identity.model));
-    let base_family = family.min(0xf);
-    (family - base_family) << 20
-        | (model >> 4) << 16
-        | base_family << 8
-        | (model & 0xf) << 4
-        | u32::from(identity.stepping)
 }
 
 #[cfg(test)]

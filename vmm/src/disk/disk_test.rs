@@ -151,3 +151,23 @@ fn a_disk_has_one_writer_or_many_readers() {
     let _readers = [&reader, &reader].map(|path| Disk::open(path).unwrap());
     assert!(refusal(&raw).contains("in use"));
 }
+
+#[test]
+fn a_name_that_becomes_a_link_after_it_was_admitted_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let [inside, outside] = ["inside", "outside"].map(|name| folder.path().join(name));
+    for path in [&inside, &outside] {
+        std::fs::write(path, [0; 512]).unwrap();
+    }
+    let admit_and_swap = |path: &Path| {
+        let real = path.canonicalize()?;
+        anyhow::ensure!(real.ends_with("inside"), "not allowed");
+        std::fs::remove_file(&inside)?;
+        std::os::unix::fs::symlink(&outside, &inside)?;
+        Ok(real)
+    };
+    let refusal = Disk::open_unlocked(&inside, false, &admit_and_swap)
+        .err()
+        .unwrap();
+    assert!(format!("{refusal:#}").contains("changed as it was opened"));
+}

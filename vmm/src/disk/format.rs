@@ -1,11 +1,12 @@
 //! Tells an image's format from its content.
 
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::{Part, SECTOR_SIZE, length, open_image, vmdk};
+use super::{Part, SECTOR_SIZE, length, vmdk};
 
 /// No descriptor is larger, and no useful disk is as small.
 const LARGEST_DESCRIPTOR: u64 = 256 * 1024;
@@ -22,9 +23,8 @@ const FOREIGN: [(&str, usize, &[u8]); 7] = [
 ];
 
 /// The stretches of files that make up the disk, in order.
-pub fn parts(path: &Path) -> Result<Vec<Part>> {
-    let file = open_image(path, false)?;
-    let size = length(&file)?;
+pub fn parts(path: &Path, file: &File) -> Result<Vec<Part>> {
+    let size = length(file)?;
     let may_be_descriptor = size <= LARGEST_DESCRIPTOR;
     let mut start = vec![
         0;

@@ -15,6 +15,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
+use crate::input;
+
 pub const SECTOR_SIZE: u64 = 512;
 
 type Admit<'a> = &'a dyn Fn(&Path) -> Result<PathBuf>;
@@ -51,7 +53,8 @@ impl Disk {
         Ok(disk)
     }
 
-    /// `admit` is asked about every file before it is opened, and gives the path to use.
+    /// `admit` is asked about every file before it is opened, and gives the path to use. It is asked
+    /// again about what was opened, in case a link has taken the place of a name in between.
     pub fn open_unlocked(path: &Path, read_only: bool, admit: Admit) -> Result<Self> {
         Self::assemble(path, read_only, admit).with_context(|| cannot_use(path))
     }
@@ -85,7 +88,7 @@ impl Disk {
 
     fn assemble(path: &Path, read_only: bool, admit: Admit) -> Result<Self> {
         admit(path)?;
-        let mut parts = format::parts(path)?;
+        let mut parts = format::parts(path, &confirm(open_image(path, false)?, admit)?)?;
         for part in &mut parts {
             part.path = admit(&part.path)?;
         }
@@ -104,7 +107,8 @@ impl Disk {
             let file = known.unwrap_or(files.len());
             if known.is_none() {
                 let opened = open_image(&part.path, !read_only);
-                files.push(opened.with_context(|| format!("cannot open {name}"))?);
+                let opened = opened.with_context(|| format!("cannot open {name}"))?;
+                files.push(confirm(opened, admit)?);
                 paths.push(&part.path);
             }
             let length = length(&files[file])?;
@@ -190,6 +194,11 @@ impl Disk {
 fn cannot_use(path: &Path) -> String {
     let name = path.to_string_lossy().replace(char::is_control, "?");
     format!("cannot use the disk {name}")
+}
+
+fn confirm(file: File, admit: Admit) -> Result<File> {
+    admit(&input::path_to(&file)).context("its path changed as it was opened")?;
+    Ok(file)
 }
 
 fn is_protected(path: &Path) -> bool {

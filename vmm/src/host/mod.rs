@@ -42,14 +42,8 @@ pub fn plan_for(config: &Config) -> Result<Plan> {
 
 fn plan_on(machine: &impl Machine, config: &Config) -> Result<Plan> {
     config.refuse_evc()?;
-    let settings = config.counters.as_ref();
-    let profile = survey_for(machine, settings.map(|settings| settings.backend))?;
-    let plan = plan_on_described(&profile.cpu, config)?;
-    if let (Some(settings), Some(counters)) = (settings, &plan.counters) {
-        profile.ensure_permission_for(counters)?;
-        warn_of_limits(&profile, settings, counters);
-    }
-    Ok(plan)
+    let backend = config.counters.as_ref().map(|settings| settings.backend);
+    survey_for(machine, backend)?.plan(config)
 }
 
 /// The plan with which a VM from elsewhere carries on here, and the CPUs for its vCPUs.
@@ -77,6 +71,16 @@ pub fn adopt(plan: &Plan) -> Result<(Plan, Vec<usize>)> {
 }
 
 impl Profile {
+    /// As [`plan_for`], on a machine that has had its [`survey_for`] the VM's backend.
+    pub fn plan(&self, config: &Config) -> Result<Plan> {
+        let plan = plan_on_described(&self.cpu, config)?;
+        if let (Some(settings), Some(counters)) = (&config.counters, &plan.counters) {
+            self.ensure_permission_for(counters)?;
+            warn_of_limits(self, settings, counters);
+        }
+        Ok(plan)
+    }
+
     fn ensure_permission_for(&self, counters: &CounterPlan) -> Result<()> {
         if counters.backend == BackendKind::Perf && self.perf.probe == Probe::Denied {
             bail!("{}", self.perf.denial());
@@ -86,7 +90,7 @@ impl Profile {
 }
 
 /// Finds out as much as a VM with this backend needs. `None` means no counters.
-fn survey_for(machine: &impl Machine, backend: Option<BackendKind>) -> Result<Profile> {
+pub fn survey_for(machine: &impl Machine, backend: Option<BackendKind>) -> Result<Profile> {
     let depth = match backend {
         None | Some(BackendKind::Clock) => Depth::Processor,
         Some(BackendKind::Kvm) => Depth::KvmCounters,

@@ -113,10 +113,10 @@ impl Machine for Fake {
         self.files.get(path).cloned()
     }
 
-    fn kvm_cpuid(&self) -> io::Result<Vec<(u32, u32, [u32; 4])>> {
-        let mut leaves = [0, 1, 7, 0xA].map(|leaf| (leaf, 0, self.leaf(0, leaf)));
-        leaves[2].2[1] &= !self.kvm_withholds?;
-        Ok(leaves.into())
+    fn kvm_cpuid(&self) -> io::Result<crate::cpuid::Leaves> {
+        let mut leaves = [0, 1, 7, 0xA].map(|leaf| ((leaf, 0), self.leaf(0, leaf)));
+        leaves[2].1[1] &= !self.kvm_withholds?;
+        Ok(leaves.into_iter().collect())
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use vpmc::{Aspect, Cpuid, Host, Plan};
 
 use super::Profile;
-use crate::input::Head;
+use crate::input::{self, Head};
 
 /// Enough for a dump of some thousands of logical CPUs.
 const LIMIT_MIB: usize = 32;
@@ -45,6 +45,7 @@ pub trait Format: Serialize + DeserializeOwned {
             kind: String,
             version: u32,
         }
+        input::limit_json_values(text.as_bytes())?;
         let expected = Self::DESCRIPTION;
         let Header { kind, version } = match serde_json::from_str(text) {
             Ok(header) => header,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use vpmc::{CoreType, Cpuid, Features, Host, Pmu, Vendor};
 
 use crate::config::cpu_list;
+use crate::cpuid::Leaves;
 
 const EVENT_SOURCES: &str = "/sys/bus/event_source/devices";
 const CORE_TYPES: [CoreType; 2] = [CoreType::Performance, CoreType::Efficiency];
@@ -20,8 +21,8 @@ pub trait Machine {
     fn probe(&self, cpu: usize, pmu: &mut Pmu, vendor: Vendor) -> io::Result<()>;
     /// The trimmed text of a file under `/proc` or `/sys`.
     fn read(&self, path: &str) -> Option<String>;
-    /// The leaves that KVM can show a guest, each with its leaf and subleaf.
-    fn kvm_cpuid(&self) -> io::Result<Vec<(u32, u32, [u32; 4])>>;
+    /// The leaves that KVM can show a guest.
+    fn kvm_cpuid(&self) -> io::Result<Leaves>;
 }
 
 /// How much to find out.
@@ -156,12 +157,7 @@ fn survey_kvm(machine: &impl Machine, host: &mut Host, depth: Depth) -> Result<K
         Err(error) if error.kind() == ErrorKind::PermissionDenied => KvmAccess::Denied,
         Err(_) => KvmAccess::Missing,
         Ok(leaves) => {
-            let supported = |leaf, subleaf| {
-                let found = leaves
-                    .iter()
-                    .find(|entry| (entry.0, entry.1) == (leaf, subleaf));
-                found.map_or([0; 4], |entry| entry.2)
-            };
+            let supported = |leaf, subleaf| leaves.get(leaf, subleaf);
             host.features = host.features.intersection(&Features::from_cpuid(supported));
             if depth == Depth::KvmCounters {
                 narrow_to_kvm_pmu(machine, host, &Cpuid::capture(0, supported))?;

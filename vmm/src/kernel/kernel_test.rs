@@ -114,7 +114,6 @@ fn the_release_comes_from_the_image() {
     }
     let text = root.add("notes", "hello");
     assert!(message(root.release_found("", text.to_str())).contains("not a Linux kernel"));
-    assert!(message(root.release_found("", root.0.path().to_str())).contains("not a file"));
 }
 
 #[test]

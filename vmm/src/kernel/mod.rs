@@ -9,11 +9,13 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use crate::input::Head;
+use crate::input;
 
-const LARGEST_VMLINUX_MIB: usize = 2048;
+/// The banner follows the code, and comes before any debugging information.
+const BANNER_WITHIN: u64 = 256 << 20;
+const BANNER_SIZE: usize = 80;
 
 pub struct KernelFile {
     pub path: PathBuf,
@@ -48,14 +50,8 @@ impl KernelFile {
                 )?,
         };
         let shown = path.display();
-        match File::open(&path) {
-            Ok(file) => {
-                ensure!(
-                    file.metadata()?.is_file(),
-                    "the kernel {shown} is not a file. Name a bzImage or a vmlinux."
-                );
-                Ok(Self { path, file })
-            }
+        match input::open_without_waiting(&path) {
+            Ok(file) => Ok(Self { path, file }),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => bail!(
                 "you may not read the kernel {shown}. Run `sudo chmod a+r {shown}`, \
                  or name a readable copy with --kernel."
@@ -83,7 +79,7 @@ impl KernelFile {
     /// See `kernel_version` in Linux's Documentation/arch/x86/boot.rst.
     fn bzimage_banner(&self) -> Option<Vec<u8>> {
         const SETUP_CODE: u64 = 0x200;
-        let (mut header, mut banner) = ([0; 16], vec![0; 80]);
+        let (mut header, mut banner) = ([0; 16], vec![0; BANNER_SIZE]);
         self.file.read_exact_at(&mut header, SETUP_CODE).ok()?;
         let [_, _, b'H', b'd', b'r', b'S', .., low, high] = header else {
             return None;
@@ -95,13 +91,23 @@ impl KernelFile {
 
     fn vmlinux_banner(&self) -> Option<Vec<u8>> {
         const LEAD_IN: &[u8] = b"Linux version ";
-        let image = Head::read(&self.path, LARGEST_VMLINUX_MIB).ok()?.bytes;
-        let mut places = image.strip_prefix(b"\x7fELF")?.windows(LEAD_IN.len() + 80);
-        let banner = places.find_map(|place| {
-            let rest = place.strip_prefix(LEAD_IN)?;
-            rest[0].is_ascii_digit().then_some(rest)
-        });
-        banner.map(<[u8]>::to_vec)
+        const STRIDE: usize = 1 << 20;
+        let mut piece = vec![0; STRIDE + LEAD_IN.len() + BANNER_SIZE];
+        for offset in (0..BANNER_WITHIN).step_by(STRIDE) {
+            let length = self.file.read_at(&mut piece, offset).ok()?;
+            if offset == 0 && !piece.starts_with(b"\x7fELF") {
+                return None;
+            }
+            let mut places = piece[..length].windows(LEAD_IN.len() + BANNER_SIZE);
+            let banner = places.find_map(|place| {
+                let rest = place.strip_prefix(LEAD_IN)?;
+                rest[0].is_ascii_digit().then_some(rest)
+            });
+            if banner.is_some() {
+                return banner.map(<[u8]>::to_vec);
+            }
+        }
+        None
     }
 }
 

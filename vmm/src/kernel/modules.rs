@@ -45,8 +45,9 @@ impl Tree {
             ["lib", "usr/lib"].map(|lib| root.join(lib).join("modules").join(release))
         };
         let is_own_directory = |directory: &&Path| {
-            let built = std::fs::read_to_string(directory.join("include/config/kernel.release"));
-            directory.ends_with(release) || built.is_ok_and(|built| built.trim() == release)
+            let built = Head::read(&directory.join("include/config/kernel.release"), 1);
+            directory.ends_with(release)
+                || built.is_ok_and(|built| built.bytes.trim_ascii() == release.as_bytes())
         };
         // Far enough to get from arch/x86/boot/bzImage to the top of its tree.
         let near = || kernel.ancestors().skip(1).take(4);

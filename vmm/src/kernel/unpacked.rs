@@ -88,6 +88,10 @@ fn payload(kernel: &KernelFile) -> Result<Vec<u8>> {
     };
     let (setup_sectors, offset, length) = (field(0x1f1)? & 0xff, field(0x248)?, field(0x24c)?);
     ensure!(length <= LARGEST_PAYLOAD, "it is too large");
+    ensure!(
+        u64::from(length) <= kernel.file.metadata()?.len(),
+        "it is cut short"
+    );
     let mut payload = vec![0; length as usize];
     let start = u64::from(setup_sectors + 1) * 512 + u64::from(offset);
     kernel.file.read_exact_at(&mut payload, start)?;

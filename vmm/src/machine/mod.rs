@@ -31,6 +31,7 @@ pub use processor::Processor;
 use remote::{Crew, Order};
 pub use remote::{MachineState, Remote};
 use vcpu::{Board, Vcpu};
+pub use virtio::MOST_VIRTIO_DEVICES;
 use watchdog::Watchdog;
 pub use watchdog::wait_for;
 

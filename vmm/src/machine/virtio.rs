@@ -15,6 +15,7 @@ use crate::memory::layout;
 const WINDOW_SIZE: u32 = 0x1000;
 /// The I/O APIC's pins after the serial port's.
 const IRQS: Range<u32> = 5..24;
+pub const MOST_VIRTIO_DEVICES: usize = (IRQS.end - IRQS.start) as usize;
 
 impl Machine {
     /// The guest finds them in this order. Call it once.

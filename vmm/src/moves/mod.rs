@@ -21,7 +21,7 @@ use vpmc::{BackendKind, Plan};
 
 use crate::config::{MEMORY_MIB, VCPUS};
 use crate::disk::Disk;
-use crate::machine::{Outcome, Processor, Remote};
+use crate::machine::{MOST_VIRTIO_DEVICES, Outcome, Processor, Remote};
 
 /// What a VM is made of. It stays the same for the VM's life, apart from the name.
 #[derive(Clone, Deserialize, Serialize)]
@@ -53,6 +53,11 @@ impl Manifest {
             "no VM has {} MiB of memory and {} vCPUs",
             self.memory_mib,
             self.vcpus
+        );
+        ensure!(
+            self.disks.len() <= MOST_VIRTIO_DEVICES,
+            "no VM has {} disks",
+            self.disks.len()
         );
         self.plan.validate()?;
         self.refuse_kvms_pmu()

@@ -13,6 +13,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::Manifest;
 use super::pages::{self, PAGE};
+use crate::input;
 use crate::machine::MachineState;
 use crate::memory::{GuestRam, PAGE_SIZE};
 
@@ -161,8 +162,9 @@ impl<R: Read, W: Write> Stream<R, W> {
             verify(&mut self.received, frame)?;
             match (kind, ram) {
                 (MESSAGE, _) => {
-                    return serde_json::from_slice(&frame[..length])
-                        .context("the stream has a malformed message");
+                    let malformed = "the stream has a malformed message";
+                    input::limit_json_values(&frame[..length]).context(malformed)?;
+                    return serde_json::from_slice(&frame[..length]).context(malformed);
                 }
                 (PAGES, Some(ram)) => store_pages(&frame[..length], ram)?,
                 _ => return Err(out_of_turn()),

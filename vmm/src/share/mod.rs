@@ -11,6 +11,7 @@
 //! | Another user's identity | Requests run as the VMM's user, whoever they claim to be from |
 //! | A device, a pipe or a socket of the host | Only files and directories are opened, and no device node is made |
 
+mod creation;
 mod nodes;
 mod private;
 mod requests;
@@ -21,12 +22,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, SetattrValid};
+use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem};
 use fuse_backend_rs::passthrough::{CachePolicy, Config, PassthroughFs};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
@@ -89,7 +90,7 @@ impl Share {
             .open(directory)?;
         let identity = root.metadata().map(|it| (it.dev(), it.ino()))?;
         ensure!(
-            !private.contains(identity, || Ok(directory.to_owned()))?,
+            !private.contains(identity, || directory.canonicalize())?,
             "it belongs to the host's kernel or services"
         );
         let (cache_policy, timeout) = match access {
@@ -162,34 +163,14 @@ impl Share {
         let path = || self.files.readlinkat_proc_file(entry.inode);
         self.private.contains(identity, path).unwrap_or(true)
     }
+}
 
-    /// Gives a new file the permissions that the guest's umask left it, whatever ours is.
-    fn with_mode(&self, mut entry: Entry, mode: u32) -> Entry {
-        if mode & self.umask != 0 {
-            let mut wanted = entry.attr;
-            wanted.st_mode |= mode & self.umask;
-            let change = SetattrValid::MODE;
-            // Some file systems have no permissions to set.
-            if let Ok((attr, _)) =
-                (self.files).setattr(AS_OURSELVES, entry.inode, wanted, None, change)
-            {
-                entry.attr = attr;
-            }
-        }
-        entry
-    }
-
-    /// Where a file is on the host now.
-    fn path_of(&self, inode: u64) -> io::Result<PathBuf> {
-        let path = self.files.readlinkat_proc_file(inode)?;
-        // A removed file's path ends in " (deleted)", a name that the guest can give to a link.
-        let (wanted, _) = self.files.getattr(AS_OURSELVES, inode, None)?;
-        let found = path.symlink_metadata()?;
-        if (found.dev(), found.ino()) != (wanted.st_dev, wanted.st_ino) {
-            return Err(Errno::ENOENT.into());
-        }
-        Ok(path)
-    }
+/// A descriptor for what has this path, even if that is a symbolic link.
+fn open_itself(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+        .open(path)
 }
 
 /// Only the name of an entry in a directory will do. Linux resolves `.` and `..` by itself.

@@ -42,7 +42,8 @@ impl Private {
         }
     }
 
-    /// `path` is asked for only on the first visit to a file system.
+    /// `path` is asked for only on the first visit to a file system. On an overlay, that can be a
+    /// visit to a symbolic link.
     pub fn contains(
         &self,
         (device, inode): (u64, u64),
@@ -55,7 +56,7 @@ impl Private {
         if let Some(&private) = devices.get(&device) {
             return Ok(private);
         }
-        let kind = statfs::statfs(&path()?)?.filesystem_type();
+        let kind = statfs::fstatfs(super::open_itself(&path()?)?)?.filesystem_type();
         let private = KERNEL_FILE_SYSTEMS.contains(&kind);
         devices.insert(device, private);
         Ok(private)

@@ -1,8 +1,7 @@
 //! The FUSE requests that a share serves. Any other gets ENOSYS, after which Linux does without it.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::{CStr, CString};
 use std::io::Result;
-use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{CreateIn, stat64, statvfs64};
@@ -16,16 +15,15 @@ use super::{AS_OURSELVES, Access, Share, check_name};
 use crate::devices::lock;
 
 const APPEND: u32 = libc::O_APPEND.cast_unsigned();
-const EXCLUSIVE: u32 = libc::O_EXCL.cast_unsigned();
 /// Other flags are for the guest's own kernel, or, like O_NOATIME, need a privilege on the host.
-const HOST_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
+pub(super) const HOST_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
 /// Bounds the buffer that the server allocates, and the descriptors that one listing opens.
 const LARGEST_LISTING: u32 = 8192;
 
 type Opened = (Option<u64>, OpenOptions, Option<u32>);
 
 impl Share {
-    fn note_opened(&self, inode: u64, handle: Option<u64>, flags: u32) {
+    pub(super) fn note_opened(&self, inode: u64, handle: Option<u64>, flags: u32) {
         lock(&self.nodes).count_handles(inode, 1);
         let writes = flags.cast_signed() & libc::O_ACCMODE != libc::O_RDONLY;
         lock(&self.appending).extend(handle.filter(|_| writes && flags & APPEND != 0));
@@ -281,33 +279,8 @@ impl FileSystem for Share {
         asked: CreateIn,
     ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
         self.begin_change(&[parent], name)?;
-        // Exclusive, because a file that exists must be admitted before it is opened.
-        let exclusive = CreateIn {
-            flags: asked.flags & HOST_FLAGS | EXCLUSIVE,
-            fuse_flags: 0,
-            ..asked
-        };
-        match self.files.create(AS_OURSELVES, parent, name, exclusive) {
-            Ok((entry, handle, options, _)) => {
-                let entry = self.admit(
-                    self.with_mode(entry, asked.mode & !asked.umask),
-                    parent,
-                    name,
-                )?;
-                self.note_opened(entry.inode, handle, asked.flags);
-                Ok((entry, handle, options, None))
-            }
-            Err(error)
-                if error.raw_os_error() == Some(libc::EEXIST) && asked.flags & EXCLUSIVE == 0 =>
-            {
-                let entry = self.lookup(AS_OURSELVES, parent, name)?;
-                let (handle, options, _) = self
-                    .open(AS_OURSELVES, entry.inode, asked.flags, 0)
-                    .inspect_err(|_| self.forget(AS_OURSELVES, entry.inode, 1))?;
-                Ok((entry, handle, options, None))
-            }
-            Err(error) => Err(error),
-        }
+        let (entry, handle, options) = self.create_or_open(parent, name, asked)?;
+        Ok((entry, handle, options, None))
     }
 
     fn mkdir(&self, _: &Context, parent: u64, name: &CStr, mode: u32, umask: u32) -> Result<Entry> {
@@ -342,13 +315,7 @@ impl FileSystem for Share {
 
     fn link(&self, _: &Context, inode: u64, parent: u64, name: &CStr) -> Result<Entry> {
         self.begin_change(&[inode, parent], name)?;
-        // The server's own way, from a descriptor, needs a privilege before Linux 6.10.
-        let directory = self.path_of(parent)?;
-        if !directory.symlink_metadata()?.is_dir() {
-            return Err(Errno::ENOTDIR.into());
-        }
-        let link = directory.join(OsStr::from_bytes(name.to_bytes()));
-        std::fs::hard_link(self.path_of(inode)?, link)?;
+        self.make_link(inode, parent, name)?;
         self.lookup(AS_OURSELVES, parent, name)
     }
 

@@ -3,9 +3,10 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::PathBuf;
 
 use fuse_backend_rs::abi::fuse_abi::{CreateIn, ROOT_ID};
-use fuse_backend_rs::api::filesystem::{FsOptions, ZeroCopyReader};
+use fuse_backend_rs::api::filesystem::{FsOptions, SetattrValid, ZeroCopyReader};
 use fuse_backend_rs::file_buf::FileVolatileSlice;
 use fuse_backend_rs::file_traits::FileReadWriteVolatile;
 use tempfile::TempDir;
@@ -289,4 +290,15 @@ fn a_listing_leaves_out_what_is_private() {
     share.readdirplus(GUEST, ROOT_ID, 0, 4096, 0, add).unwrap();
     names.sort();
     assert_eq!(names, ["directory", "file", "to-directory", "to-file"]);
+}
+
+#[test]
+fn a_link_to_a_private_file_system_does_not_hide_its_own() {
+    let (host, _) = Host::new(Access::ReadOnly);
+    for (device, target) in [(1, "/proc/mounts"), (2, "nowhere")] {
+        let link = host.path(&format!("link-{device}"));
+        symlink(target, &link).unwrap();
+        let private = Private::new(&PRIVATE_DIRECTORIES);
+        assert!(!private.contains((device, 0), || Ok(link)).unwrap());
+    }
 }
