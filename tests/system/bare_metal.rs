@@ -1,8 +1,10 @@
 //! The registers against real KVM and real perf events, through the bare-metal guest.
 
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{IN_LAB, Output, Results, Session, assert_near};
+use system_tests::{IN_LAB, Output, Results, Session, assert_near, root, run};
 
 use crate::common::exactly;
 
@@ -98,10 +100,18 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             REFUSED,
             &format!("{only_cycles} --set vpmc.strict=TRUE"),
         )
+        .step("example", &format!("{:?}", example()))
         .step("selftest", "pmcvm selftest --json")
         .step("selftest-clock", "pmcvm selftest --set vpmc.backend=clock")
         .run()
 });
+
+/// With the whole workspace selected, Cargo finds it already built by `scripts/test`.
+fn example() -> PathBuf {
+    let build = "build --quiet --locked --workspace --example minimal_vmm --target-dir target";
+    run(Command::new(env!("CARGO")).args(build.split(' ')));
+    root().join("target/debug/examples/minimal_vmm")
+}
 
 fn step(name: &str) -> Output {
     RESULTS.step(name)
@@ -188,4 +198,10 @@ fn the_selftest_passes_in_each_mode_with_both_vendors_registers() {
     step("selftest-clock")
         .exits(0)
         .prints(&["Skipped guest mode", "Every check passed"]);
+}
+
+#[test]
+fn another_vmm_that_embeds_the_crate_counts_its_guests_loop() {
+    let output = step("example").exits(0);
+    assert_near(output.value("counted"), 2_000_002, exactly(), &output);
 }

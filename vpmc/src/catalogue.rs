@@ -71,6 +71,7 @@ pub struct EventDescription {
 
 impl Plan {
     /// Describes perf's generic and cache events, the raw codes of `vpmc.events`, and `raw_codes`.
+    #[doc(hidden)]
     pub fn describe_events(&self, raw_codes: &[u64]) -> Vec<EventDescription> {
         let Some(plan) = &self.counters else {
             return Vec::new();

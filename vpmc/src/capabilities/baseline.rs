@@ -30,6 +30,7 @@ impl Plan {
     ///
     /// It has native events if the hosts share an event list, and else a portable model. If one
     /// has no hardware counters, it has the clock backend.
+    #[doc(hidden)]
     pub fn baseline(hosts: &[Host]) -> Result<Self, NoBaseline> {
         let first = hosts.first().ok_or(NoBaseline::NoHosts)?;
         let event_list = |host: &Host| host.event_list(host.pmu(None).core_type);
@@ -103,6 +104,7 @@ fn common_plan(hosts: &[Host], settings: &Settings) -> Result<Plan, NoBaseline> 
 
 impl Host {
     /// What a VM with this baseline gets here: the baseline, less what the settings take away.
+    #[doc(hidden)]
     pub fn plan_within(
         &self,
         baseline: &Plan,

@@ -105,12 +105,14 @@ impl Features {
 
     /// The features in either set.
     #[must_use]
+    #[doc(hidden)]
     pub fn union(&self, other: &Self) -> Self {
         Self(array::from_fn(|word| self.0[word] | other.0[word]))
     }
 
     /// The features that `other` lacks.
     #[must_use]
+    #[doc(hidden)]
     pub fn difference(&self, other: &Self) -> Self {
         Self(array::from_fn(|word| self.0[word] & !other.0[word]))
     }

@@ -139,6 +139,7 @@ impl Host {
     }
 
     /// Judges whether a VM that starts here with these settings and baseline can move to `target`.
+    #[doc(hidden)]
     pub fn check_move(
         &self,
         target: &Self,
