@@ -1,5 +1,9 @@
-//! Virtual x86 performance counters for any VMM.
+#![doc = include_str!("../README.md")]
 #![warn(missing_docs)]
+#![cfg_attr(
+    fuzzing,
+    allow(dead_code, reason = "the fuzzer borrows the tests' fakes")
+)]
 
 mod backend;
 mod capabilities;
@@ -18,10 +22,8 @@ mod settings;
 mod translate;
 
 pub use capabilities::{
-    Aspect, Cpuid, CpuidError, Features, Host, Mismatch, NoBaseline, PlanError, Pmu, Remedy, Rule,
-    Verdict,
+    Aspect, Cpuid, CpuidError, Features, Host, Mismatch, PlanError, Pmu, Remedy, Rule, Verdict,
 };
-pub use catalogue::{EventClass, EventDescription};
 pub use event::PortableEvent;
 pub use host_check::{HostCheck, HostCheckError};
 pub use identity::{Identity, Vendor};
@@ -35,3 +37,11 @@ pub use settings::{
     BackendKind, EventName, EventSelection, FreezeMode, Model, Settings, SettingsError,
     Unavailable, ValueError,
 };
+
+// These serve pmcvm's own commands, and are no part of the API.
+#[doc(hidden)]
+pub use capabilities::NoBaseline;
+#[doc(hidden)]
+pub use catalogue::{EventClass, EventDescription};
+#[cfg(fuzzing)]
+pub use pmu::fuzz;

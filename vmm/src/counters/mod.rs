@@ -4,7 +4,7 @@ mod filter;
 mod interrupt;
 mod patches;
 mod preflight;
-mod rdpmc;
+pub mod rdpmc;
 mod reporter;
 mod vcpu;
 

@@ -213,22 +213,3 @@ fn an_instruction_whose_page_has_gone_runs_again() {
         assert_eq!((fault.is_rdpmc(), registers.rip), (false, rip));
     }
 }
-
-#[test]
-fn random_tables_and_frames_never_panic() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..500 {
-        let mut guest = Guest::new();
-        guest.put(HANDLER, &[0x6a, 0x0d]);
-        for _ in 0..20 {
-            let address = random.u64(1..9) << 12 | random.u64(..28) << 3;
-            guest.put(address, &(random.u64(..) >> random.u32(..64)).to_le_bytes());
-        }
-        guest.special.cr4 |= random.u64(..) & x86::CR4_FIVE_LEVEL_PAGING;
-        let _ = guest.arm();
-        for rip in [random.u64(..), u64::MAX, 0xb000] {
-            guest.fault(0, random.u64(..0x40), rip);
-            Fault::inspect(&guest.space(), &guest.special, rip, &guest.patches);
-        }
-    }
-}

@@ -1,10 +1,12 @@
 //! The commands that need no KVM, run as a user runs them.
 
+mod bad_inputs;
 mod baseline;
 mod check;
 mod config;
 mod dumps;
 mod events;
+mod limits;
 mod moves;
 mod run;
 

@@ -146,7 +146,7 @@ impl FakeHost {
     }
 }
 
-fn covers(scope: Scope, place: Place) -> bool {
+pub(crate) fn covers(scope: Scope, place: Place) -> bool {
     match scope {
         Scope::GuestUser => place == Place::GuestUser,
         Scope::GuestKernel => place == Place::GuestKernel,

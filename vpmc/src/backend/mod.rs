@@ -1,7 +1,7 @@
 //! Where counts come from. Everything above this module is safe code that any backend can drive.
 
 mod clock;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) mod fake;
 mod perf;
 mod probe;

@@ -14,6 +14,7 @@ pub(super) const EDX: usize = 3;
 pub(super) const EXTENDED: u32 = 0x8000_0000;
 pub(super) const STRUCTURED_FEATURES: u32 = 7;
 pub(super) const XSAVE_STATE: u32 = 0xD;
+pub(super) const MOST_CPUS: usize = 8192;
 const BRAND: [u32; 3] = [0x8000_0002, 0x8000_0003, 0x8000_0004];
 
 /// One half of a verdict.
@@ -56,6 +57,14 @@ pub enum CpuidError {
     /// The logical CPUs are not of one model.
     #[error("the dump mixes {0} with {1}; give each host a file of its own")]
     MixedModels(Identity, Identity),
+    /// Some logical CPUs say that the processor is hybrid, and others that it is not.
+    #[error(
+        "the dump mixes a hybrid processor with one that is not; give each host a file of its own"
+    )]
+    MixedCores,
+    /// The dump has more logical CPUs than Linux can run on.
+    #[error("the dump has more than {MOST_CPUS} logical CPUs; give each host a file of its own")]
+    TooManyCpus,
 }
 
 /// What the CPUID instruction returns on one logical CPU.
@@ -84,6 +93,7 @@ impl Cpuid {
     }
 
     /// The vendor, family, model and stepping.
+    #[doc(hidden)]
     pub fn identity(&self) -> Result<Identity, CpuidError> {
         let mut reader = self.reader();
         let [_, ebx, ecx, edx] = reader.leaf(0, 0);

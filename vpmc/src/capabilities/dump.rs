@@ -8,7 +8,9 @@
 //!
 //! Headers vary with the tool's version, so they are skipped, and leaf 0 marks the start of a CPU.
 
-use super::cpuid::{Cpuid, CpuidError, EXTENDED, XSAVE_STATE};
+use super::cpuid::{Cpuid, CpuidError, EXTENDED, MOST_CPUS, XSAVE_STATE};
+
+const SHORTEST_RECORD: usize = "ext_cpuid[0".len();
 
 /// A line that names a leaf.
 struct Record<'a> {
@@ -19,18 +21,25 @@ struct Record<'a> {
 
 impl Cpuid {
     /// Reads every logical CPU in a dump from `cpuid -r`, AIDA64 or libcpuid.
+    #[doc(hidden)]
     pub fn parse_dump(text: &str) -> Result<Vec<Self>, CpuidError> {
         let mut cpus: Vec<Self> = Vec::new();
         let lines = text
             .lines()
             .flat_map(|line| line.trim_end_matches('\r').split('\r'));
-        for (line, number) in lines.zip(1..) {
+        for (line, number) in lines
+            .zip(1..)
+            .filter(|(line, _)| line.len() >= SHORTEST_RECORD)
+        {
             let line = line.to_ascii_lowercase();
             let Some(record) = record(&line) else {
                 continue;
             };
             let registers = registers(&record.registers).ok_or(CpuidError::DamagedLine(number))?;
             if cpus.is_empty() || record.leaf == 0 && record.subleaf.unwrap_or(0) == 0 {
+                if cpus.len() == MOST_CPUS {
+                    return Err(CpuidError::TooManyCpus);
+                }
                 cpus.push(Self {
                     number: cpus.len(),
                     ..Self::default()

@@ -75,21 +75,3 @@ fn a_cut_is_found_within_a_line_and_between_lines() {
         Err(CpuidError::NoLeaves)
     );
 }
-
-#[test]
-fn no_mutation_of_a_dump_panics() {
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..2000 {
-        let mut bytes = [RAW, AIDA, LIBCPUID][rng.usize(..3)].as_bytes().to_vec();
-        for _ in 0..rng.usize(1..6) {
-            let position = rng.usize(..bytes.len());
-            bytes[position] = rng.choice(*b"0fF9x[]:= \n\xff").unwrap();
-        }
-        if let Ok(cpus) = Cpuid::parse_dump(&String::from_utf8_lossy(&bytes)) {
-            assert!(
-                crate::Host::from_cpuid(&cpus, None).is_err(),
-                "leaf 1 is always missing"
-            );
-        }
-    }
-}

@@ -84,6 +84,9 @@ impl Host {
             }
         }
         let mut pmus: Vec<_> = kinds.into_iter().map(|(_, pmu)| pmu).collect();
+        if pmus.len() > 1 && pmus.iter().any(|pmu| pmu.core_type.is_none()) {
+            return Err(CpuidError::MixedCores);
+        }
         pmus.sort_by_key(|pmu| pmu.core_type == Some(CoreType::Efficiency));
         Ok(Self {
             identity,
@@ -128,6 +131,7 @@ impl Host {
     }
 
     /// The name of the event list of one kind of core, which is that of its microarchitecture.
+    #[doc(hidden)]
     pub fn event_list(&self, core_type: Option<CoreType>) -> String {
         microarch::event_list(self.identity, core_type)
     }
@@ -173,6 +177,7 @@ fn merge(kinds: &mut Vec<(u32, Pmu)>, kind: u32, mut pmu: Pmu, cpu: usize) {
 
 impl Pmu {
     /// Sets how many counters exist, and takes them all to be free.
+    #[doc(hidden)]
     pub fn set_counters(&mut self, general: u8, fixed: u8) {
         (self.general, self.fixed) = (general, fixed);
         self.free_general = general;
@@ -180,6 +185,7 @@ impl Pmu {
     }
 
     /// The numbers of the fixed counters that a guest could use and the host holds.
+    #[doc(hidden)]
     pub fn held_fixed(&self) -> impl Iterator<Item = u8> {
         let counters = (0..self.fixed).zip(self.free_fixed);
         counters.filter_map(|(number, is_free)| (!is_free).then_some(number))

@@ -73,6 +73,10 @@ fn a_hybrid_has_a_pmu_for_each_core_type() {
         ]
     );
     assert_eq!(missing(without(core(0, 0), 0x1A, 0), None), ["0x1a"]);
+    assert_eq!(
+        Host::from_cpuid(&[core(0, 0x4000_0001), core(1, 0)], None),
+        Err(CpuidError::MixedCores)
+    );
 }
 
 #[test]

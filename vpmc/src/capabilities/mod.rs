@@ -5,7 +5,7 @@ mod cpuid;
 mod dump;
 mod feature_table;
 mod features;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) mod fixtures;
 mod host;
 mod microarch;

@@ -14,13 +14,15 @@ mod wakeups;
 
 #[cfg(test)]
 mod counting_test;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 #[cfg(test)]
 mod host_events_test;
 #[cfg(test)]
 mod interrupt_test;
 #[cfg(test)]
 mod registers_test;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod test_rig;
 
 use std::io;

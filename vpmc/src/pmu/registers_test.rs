@@ -2,9 +2,9 @@
 
 use super::Access;
 use super::test_rig::*;
+use crate::COUNTER_MSRS;
 use crate::backend::fake::{FakeHost, Place};
 use crate::capabilities::fixtures;
-use crate::{COUNTER_MSRS, RDPMC_OPERANDS};
 
 fn readable(rig: &mut Rig) -> Vec<u32> {
     let all = COUNTER_MSRS.iter().cloned().flatten();
@@ -190,42 +190,4 @@ fn held_counters_look_programmed_and_stand_still() {
     rig.run_everywhere();
     assert_eq!([rig.read(VALUE + 3), rig.read(FIXED_VALUE)], [0, 0]);
     assert_eq!(rig.incidents().len(), 2);
-}
-
-#[test]
-fn random_accesses_never_panic_or_pile_up_host_events() {
-    let msrs: Vec<_> = COUNTER_MSRS
-        .iter()
-        .chain(RDPMC_OPERANDS)
-        .cloned()
-        .flatten()
-        .collect();
-    let mut random = fastrand::Rng::with_seed(1);
-    for mut rig in [
-        Rig::intel("freezeMode=vcpu"),
-        Rig::amd("numGenCtrs=5"),
-        Rig::amd("model=intel"),
-    ] {
-        for _ in 0..30_000 {
-            let msr = *random.choice(&msrs).unwrap();
-            let masks = [
-                u64::MAX,
-                WRAP - 1,
-                0xffdf_ffff,
-                0x53_00ff,
-                0xbbb,
-                0x7_0000_000f,
-            ];
-            let value = random.u64(..) & random.choice(masks).unwrap();
-            match random.u8(..4) {
-                0 => _ = rig.pmu.read_msr(msr),
-                1 => _ = rig.pmu.rdpmc(msr, 3),
-                _ => _ = rig.pmu.write_msr(msr, value),
-            }
-            let amount = 1 << random.u32(..47);
-            rig.run(Place::GuestKernel, amount);
-            assert!(rig.host.open_events() <= 32);
-        }
-        assert!(rig.incidents().len() <= 48);
-    }
 }

@@ -3,10 +3,10 @@
 //! Register numbers and bits are written out again here, so that a wrong one cannot agree with itself.
 
 use super::{Access, VirtualPmu};
-use crate::Host;
 use crate::backend::fake::{FakeHost, Place};
 use crate::capabilities::fixtures;
 use crate::incident::Cause;
+use crate::{Backing, Host};
 
 pub const USR: u64 = 1 << 16;
 pub const OS: u64 = 1 << 17;
@@ -28,6 +28,7 @@ pub const STATUS_CLEAR: u32 = 0x390;
 pub struct Rig {
     pub pmu: VirtualPmu,
     pub host: FakeHost,
+    pub backings: Vec<Backing>,
     pub interrupts: usize,
 }
 
@@ -38,6 +39,7 @@ impl Rig {
         Self {
             pmu: VirtualPmu::with_backend(plan.identity.family, &counters, Box::new(host.clone())),
             host,
+            backings: [counters.general, counters.fixed].concat(),
             interrupts: 0,
         }
     }

@@ -57,31 +57,20 @@ impl Transport {
     pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
     pub fn new(device: Box<dyn Device>, memory: GuestRam, ending: Ending) -> io::Result<Self> {
-        let notification = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?;
+        let backend = device.backend().map(|file| file.as_raw_fd());
+        let transport = Self::without_thread(device, memory)?;
         let wake_ups = Epoll::new()?;
         let watch = |file, events| {
             let event = EpollEvent::new(events | EventSet::EDGE_TRIGGERED, 0);
             wake_ups.ctl(ControlOperation::Add, file, event)
         };
         // Every write to an eventfd is an edge, so it never has to be read.
-        watch(notification.as_raw_fd(), EventSet::IN)?;
-        if let Some(backend) = device.backend() {
-            watch(backend.as_raw_fd(), EventSet::IN | EventSet::OUT)?;
+        watch(transport.notification().as_raw_fd(), EventSet::IN)?;
+        if let Some(backend) = backend {
+            watch(backend, EventSet::IN | EventSet::OUT)?;
         }
 
-        let description = device.describe();
-        let registers = Registers::new(&description);
-        let shared = Arc::new(Shared {
-            description,
-            memory,
-            notification,
-            interrupt: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
-            interrupt_status: AtomicU32::new(0),
-            stopping: AtomicBool::new(false),
-            held: AtomicBool::new(false),
-            state: Mutex::new(Live { registers, device }),
-        });
-        let worker = Arc::clone(&shared);
+        let worker = Arc::clone(&transport.shared);
         thread::Builder::new()
             .name("virtio".into())
             .spawn(move || {
@@ -90,7 +79,29 @@ impl Transport {
                     ending.finish(Err(anyhow!("a bug in pmcvm stopped a virtio device")));
                 }
             })?;
+        Ok(transport)
+    }
+
+    /// One that serves nothing by itself.
+    pub fn without_thread(device: Box<dyn Device>, memory: GuestRam) -> io::Result<Self> {
+        let description = device.describe();
+        let registers = Registers::new(&description);
+        let shared = Arc::new(Shared {
+            description,
+            memory,
+            notification: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
+            interrupt: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
+            interrupt_status: AtomicU32::new(0),
+            stopping: AtomicBool::new(false),
+            held: AtomicBool::new(false),
+            state: Mutex::new(Live { registers, device }),
+        });
         Ok(Self { shared })
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn take_turn(&self) {
+        self.shared.take_turn();
     }
 
     /// For an ioeventfd at [`Self::NOTIFY_OFFSET`].
