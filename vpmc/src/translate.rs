@@ -183,3 +183,7 @@ impl Translator {
         }
     }
 }
+
+#[cfg(test)]
+#[path = "translate_test.rs"]
+mod tests;

@@ -50,6 +50,9 @@ pub fn settings(input: &mut Unstructured) -> Result<()> {
             Value::String(text) => text,
             other => other.to_string(),
         };
+        if let Some(slot) = key.strip_suffix(".fileName") {
+            write!(again, "{slot}.deviceType = disk\r\n")?;
+        }
         let escaped = String::from_iter(value.bytes().map(|byte| format!("|{byte:02X}")));
         write!(again, "{key} = \"{escaped}\"\r\n")?;
     }

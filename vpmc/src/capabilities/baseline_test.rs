@@ -88,3 +88,43 @@ fn a_host_below_the_baseline_is_refused() {
         "{error}"
     );
 }
+
+#[test]
+fn a_baseline_has_a_core_type_or_selectors_only_if_every_host_does() {
+    let counters = |fleet: &[Host]| Plan::baseline(fleet).unwrap().counters.unwrap();
+    let core_type = |other| counters(&[alder_lake(), other]).core_type;
+    assert_eq!(core_type(alder_lake()), Some(crate::CoreType::Performance));
+    assert_eq!(core_type(intel(0x97, 8)), None);
+
+    // These share an event list, but a guest on the second gets the generic identity.
+    let (atom, e_cores) = (intel(0xBE, 6), alder_lake().restricted_to(&[2]));
+    let has_selectors = |other| {
+        counters(&[atom.clone(), other])
+            .registers
+            .has_offcore_response()
+    };
+    assert!(has_selectors(atom.clone()) && !has_selectors(e_cores));
+}
+
+#[test]
+fn a_baseline_on_the_clock_has_no_guest_mode() {
+    let baseline = Plan::baseline(&[intel(0x3F, 0)]).unwrap();
+    let within = |assignments| haswell().plan_within(&baseline, Some(&settings(assignments)));
+    assert_eq!(within("").unwrap(), baseline);
+    let refusal = within("freezeMode=guest").unwrap_err().to_string();
+    assert!(refusal.contains("the clock backend"), "{refusal}");
+}
+
+#[test]
+fn a_baselines_list_of_events_can_only_get_shorter() {
+    let baseline = haswell()
+        .plan(Some(&settings("events=cycles,branches")))
+        .unwrap();
+    let events = |assignments| {
+        let plan = haswell().plan_within(&baseline, Some(&settings(assignments)));
+        Some(plan.ok()?.counters?.events.to_string())
+    };
+    assert_eq!(events("").unwrap(), "cycles,branches");
+    assert_eq!(events("events=branches").unwrap(), "branches");
+    assert_eq!(events("events=branches,instructions"), None);
+}

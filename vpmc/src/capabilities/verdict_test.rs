@@ -139,3 +139,84 @@ fn an_adopted_plan_changes_only_its_core_type() {
         "event list: needs Alder Lake E-core, finds Alder Lake P-core"
     );
 }
+
+const KVM: &str = "backend=kvm freezeMode=guest";
+
+fn with_avx2(mut host: Host) -> Host {
+    host.features = host.features.union(&features(&["avx2"]));
+    host
+}
+
+#[test]
+fn amds_global_registers_need_the_hardware_only_under_kvms_pmu() {
+    let five = "numGenCtrs=5";
+    assert!(reasons(&zen_2(), &zen_2(), five).is_empty());
+    assert!(reasons(&zen_4(), &zen_4(), &format!("{KVM} {five}")).is_empty());
+}
+
+#[test]
+fn a_target_needs_full_width_writes_if_the_source_has_them() {
+    let with = haswell()
+        .plan(Some(&settings("")))
+        .unwrap()
+        .counters
+        .unwrap();
+    let mut without = with.clone();
+    without.registers = Registers::Intel {
+        version: 2,
+        full_width_writes: false,
+        offcore_response: true,
+    };
+    assert_eq!(
+        rule_table::mismatches(&with, &without)[0].subject,
+        "full-width writes"
+    );
+    assert_eq!(rule_table::mismatches(&without, &with), []);
+}
+
+#[test]
+fn no_setting_is_suggested_that_kvms_pmu_would_refuse() {
+    assert_eq!(
+        reasons(&zen_2(), &holding(zen_2(), 3, &[]), KVM),
+        ["general counters: 6 > 3: none"]
+    );
+    assert_eq!(
+        reasons(&with_avx2(haswell()), &ice_lake(), KVM),
+        [
+            "event list: Haswell-EP > Ice Lake-SP: none",
+            "avx2: present > absent: none"
+        ]
+    );
+}
+
+#[test]
+fn a_running_vm_is_told_of_a_baseline_only_if_the_target_can_join_one() {
+    let cloud = || intel(0x3F, 0);
+    for (target, assignments, helps) in [
+        (haswell(), "", true),
+        (haswell(), "freezeMode=guest", true),
+        (haswell(), KVM, false),
+        (cloud(), "", true),
+        (cloud(), "freezeMode=guest", false),
+        (core_2(), "", false),
+    ] {
+        let plan = with_avx2(haswell()).plan(Some(&settings(assignments)));
+        let remedy = target.check(&plan.unwrap()).cpu[0].remedy;
+        assert_eq!(
+            remedy,
+            helps.then_some(Remedy::Baseline),
+            "{assignments} to {target:?}"
+        );
+    }
+}
+
+#[test]
+fn a_suggested_baseline_has_been_tried_with_the_vms_model() {
+    assert_eq!(
+        reasons(&with_avx2(haswell()), &haswell(), "model=host"),
+        ["avx2: present > absent: vpmc.baseline=FILE vpmc.model=auto"]
+    );
+    let baseline = Plan::baseline(&[haswell()]).unwrap();
+    let verdict = haswell().check_move(&ice_lake(), Some(&settings("")), Some(&baseline));
+    assert_eq!(verdict.unwrap().counters[0].remedy, Some(Remedy::Baseline));
+}

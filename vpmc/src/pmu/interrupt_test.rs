@@ -85,9 +85,11 @@ fn a_fixed_period_that_starts_part_way_soon_needs_no_system_call_either() {
     rig.write(AMD_SELECT, 0xc2 | USR | EN | INT);
     let mut calls = Vec::new();
     for sample in 1..=20 {
-        while !rig.host.take_signal() {
+        let signalled = (0..2 * PERIOD).any(|_| {
             rig.host.run(Place::GuestUser, 1);
-        }
+            rig.host.take_signal()
+        });
+        assert!(signalled);
         rig.host.run(Place::GuestUser, SKID);
         rig.pmu.wake();
         let late = rig.read(AMD_VALUE);
@@ -172,5 +174,29 @@ fn an_intel_interrupt_waits_for_the_mask_unless_the_guest_deals_with_the_overflo
         assert!(rig.host.take_signal());
         rig.enter();
         assert_eq!(rig.interrupts, usize::from(!acknowledged));
+    }
+}
+
+#[test]
+fn a_masked_amd_interrupt_is_dropped() {
+    let mut rig = Rig::amd("");
+    rig.write(AMD_VALUE, WRAP - 10);
+    rig.write(AMD_SELECT, BRANCHES | INT);
+    rig.host.run(Place::GuestUser, 10);
+    rig.pmu.wake();
+    rig.pmu.deliver_interrupt(|| Ok::<_, ()>(false)).unwrap();
+    rig.host.sleep(Duration::from_millis(1));
+    rig.enter();
+    assert_eq!(rig.interrupts, 0);
+}
+
+#[test]
+fn amd_keeps_an_overflow_status_only_with_the_global_registers() {
+    for (settings, status) in [("numGenCtrs=5", 1), ("", 0)] {
+        let mut rig = Rig::amd(settings);
+        rig.write(AMD_VALUE, WRAP - 10);
+        rig.write(AMD_SELECT, BRANCHES);
+        rig.run(Place::GuestUser, 10);
+        assert_eq!(serde_json::json!(rig.pmu.save())["global_status"], status);
     }
 }

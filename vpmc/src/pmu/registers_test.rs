@@ -191,3 +191,24 @@ fn held_counters_look_programmed_and_stand_still() {
     assert_eq!([rig.read(VALUE + 3), rig.read(FIXED_VALUE)], [0, 0]);
     assert_eq!(rig.incidents().len(), 2);
 }
+
+#[test]
+fn a_fixed_counter_drops_the_bits_beyond_its_width() {
+    let mut rig = Rig::intel("");
+    rig.write(FIXED_VALUE, u64::MAX);
+    assert_eq!(rig.read(FIXED_VALUE), WRAP - 1);
+}
+
+#[test]
+fn without_full_width_writes_there_are_no_aliases_and_no_capability() {
+    let mut rig = Rig::intel("");
+    rig.pmu.layout.registers = crate::Registers::Intel {
+        version: 2,
+        full_width_writes: false,
+        offcore_response: false,
+    };
+    assert_eq!(
+        (rig.pmu.read_msr(VALUE), rig.read(0x345)),
+        (Access::Fault, 0)
+    );
+}
