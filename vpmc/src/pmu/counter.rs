@@ -1,6 +1,7 @@
 //! One counter: a stored value, plus whatever its host events have counted since.
 
 use super::host_events::{HostEvents, Lane, Tap};
+use super::inspect::Tally;
 use crate::incident::Cause;
 use crate::policy::{self, Demand, Rings};
 use crate::translate::{Event, Kind, Refusal};
@@ -39,6 +40,7 @@ pub(super) struct Counter {
     meaning: Option<Meaning>,
     /// `None` with a program means that the event was refused, and the counter stands still.
     running: Option<Running>,
+    pub tally: Tally,
 }
 
 impl Counter {
@@ -51,6 +53,7 @@ impl Counter {
             program: None,
             meaning: None,
             running: None,
+            tally: Tally::new(),
         }
     }
 
@@ -65,6 +68,10 @@ impl Counter {
 
     pub fn interrupts(&self) -> bool {
         self.program.is_some_and(|program| program.interrupts)
+    }
+
+    pub fn is_counting(&self) -> bool {
+        self.running.is_some()
     }
 
     pub fn counts_host(&self) -> bool {
@@ -89,6 +96,7 @@ impl Counter {
     pub fn add(&mut self, events: u64) -> bool {
         let wrapped = events >= self.distance_to_wrap();
         self.value = self.value.wrapping_add(events) & self.value_mask;
+        self.tally.events = self.tally.events.wrapping_add(events);
         wrapped
     }
 
@@ -132,6 +140,7 @@ impl Counter {
             .meaning
             .is_none_or(|meaning| meaning.program != program)
         {
+            self.tally.switch_to(program);
             self.meaning = self.interpret(program, event(), mode, host);
         }
         let Some(Meaning { demand, .. }) = &self.meaning else {

@@ -73,6 +73,8 @@ fn needs_lane(request: Request) -> bool {
 pub(super) struct HostEvents {
     pub backend: Box<dyn Backend>,
     pub incidents: IncidentLog,
+    /// How often an event in use was found to have missed something.
+    pub losses: u64,
     entries: Vec<Entry>,
     general_lanes: usize,
     uses: u64,
@@ -86,6 +88,7 @@ impl HostEvents {
         Self {
             backend,
             incidents: IncidentLog::new(),
+            losses: 0,
             entries: Vec::with_capacity(MOST_OPEN),
             general_lanes,
             uses: 0,
@@ -168,6 +171,7 @@ impl HostEvents {
             }
             let throttled = entry.event.acknowledge_wakeup();
             if throttled && entry.state == State::Tapped {
+                self.losses += 1;
                 self.incidents.report(Cause::Throttled);
             }
             if entry.wakeups.are_near() || throttled {
@@ -301,6 +305,7 @@ impl HostEvents {
 
     #[cold]
     fn report_loss(&mut self, request: Request) {
+        self.losses += 1;
         self.short_of_counters |= request.is_pinned();
         self.incidents.report(if request.is_pinned() {
             Cause::CounterLost

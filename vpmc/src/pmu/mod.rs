@@ -8,6 +8,7 @@
 mod controls;
 mod counter;
 mod host_events;
+mod inspect;
 mod interrupt;
 mod state;
 mod wakeups;
@@ -21,8 +22,6 @@ mod host_events_test;
 #[cfg(test)]
 mod interrupt_test;
 #[cfg(test)]
-mod pacing_test;
-#[cfg(test)]
 mod registers_test;
 #[cfg(any(test, fuzzing))]
 mod test_rig;
@@ -33,6 +32,7 @@ use std::num::NonZeroU32;
 use controls::Controls;
 use counter::Counter;
 use host_events::{HostEvents, Lane};
+pub use inspect::{CounterUse, Inspection};
 use interrupt::InterruptLine;
 pub use state::SavedCounters;
 

@@ -1,0 +1,139 @@
+//! What the guest does with its counters, for the host's user to see.
+
+use serde::{Deserialize, Serialize};
+
+use super::VirtualPmu;
+use super::counter::Program;
+use crate::decode::CounterId;
+use crate::policy::Rings;
+
+/// The settings that one counter remembers.
+const MOST_REMEMBERED: usize = 32;
+const FIXED_EVENTS: [&str; 3] = ["instructions", "cycles", "ref-cycles"];
+
+/// One vCPU's counters, as [`VirtualPmu::inspect`] finds them.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// Each counter's present setting, and its recent ones.
+    pub uses: Vec<CounterUse>,
+    /// How often a count was found to have missed events, because the host took its counter away
+    /// or throttled it. An [`Incident`](crate::Incident) tells only of the first time.
+    pub losses: u64,
+}
+
+/// One setting of one counter.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct CounterUse {
+    /// Such as `pmc0` or `fixed1`.
+    pub counter: String,
+    /// As perf spells it, such as `cycles:u` or `r01c4`.
+    pub event: String,
+    /// Whether the counter is switched on with this setting now.
+    pub is_on: bool,
+    /// False if it is off, or if the event was refused.
+    pub is_counting: bool,
+    /// The events counted with this setting, whatever the guest has written to the counter.
+    /// A counter remembers 32 settings, and this starts again from zero for one that it forgot.
+    pub total: u64,
+}
+
+/// What one counter has counted with each setting. A guest may move events among its counters at
+/// every task switch.
+pub(super) struct Tally {
+    /// With the latest setting.
+    pub events: u64,
+    latest: Option<Program>,
+    earlier: Vec<(Program, u64)>,
+}
+
+impl Tally {
+    pub fn new() -> Self {
+        Self {
+            events: 0,
+            latest: None,
+            earlier: Vec::with_capacity(MOST_REMEMBERED),
+        }
+    }
+
+    #[inline(never)]
+    pub fn switch_to(&mut self, program: Program) {
+        let Some(previous) = self.latest.replace(program).filter(|&it| it != program) else {
+            return;
+        };
+        let banked = (previous, std::mem::take(&mut self.events));
+        if let Some(entry) = self.earlier.iter_mut().find(|(it, _)| *it == program) {
+            (_, self.events) = std::mem::replace(entry, banked);
+            return;
+        }
+        if self.earlier.len() == MOST_REMEMBERED - 1 {
+            self.earlier.remove(0);
+        }
+        self.earlier.push(banked);
+    }
+}
+
+impl VirtualPmu {
+    /// Describes the counters as of the last [`wake`](Self::wake) or access, and changes nothing.
+    pub fn inspect(&self) -> Inspection {
+        let mut uses = Vec::<CounterUse>::new();
+        for id in self.layout.counters() {
+            let (counter, first) = (&self.counters[id.0], uses.len());
+            let Tally {
+                events,
+                latest,
+                earlier,
+            } = &counter.tally;
+            let latest = latest.map(|program| (program, *events));
+            for &(program, total) in latest.iter().chain(earlier) {
+                let (name, event) = self.spell(id, program);
+                let is_on = counter.program() == Some(program);
+                // Settings that differ only in their interrupt bit are one to the user.
+                match uses[first..].iter_mut().find(|it| it.event == event) {
+                    Some(same) => same.total = same.total.wrapping_add(total),
+                    None => uses.push(CounterUse {
+                        counter: name,
+                        event,
+                        is_on,
+                        is_counting: is_on && counter.is_counting(),
+                        total,
+                    }),
+                }
+            }
+        }
+        Inspection {
+            uses,
+            losses: self.host.losses,
+        }
+    }
+
+    /// The names of a counter and of its event.
+    fn spell(&self, id: CounterId, program: Program) -> (String, String) {
+        let Program {
+            code,
+            selector,
+            rings,
+            ..
+        } = program;
+        let (counter, event) = match (self.layout.fixed_number(id), self.events.portable(code)) {
+            (Some(number), _) => (format!("fixed{number}"), FIXED_EVENTS[number].into()),
+            (None, Some(event)) => (format!("pmc{}", id.0), event.to_string()),
+            (None, None) if selector == 0 => (format!("pmc{}", id.0), format!("r{code:04x}")),
+            (None, None) => (
+                format!("pmc{}", id.0),
+                format!("r{code:04x},offcore_rsp={selector:#x}"),
+            ),
+        };
+        let filter = match rings {
+            Rings::User => ":u",
+            Rings::Kernel => ":k",
+            Rings::Both => "",
+        };
+        (counter, event + filter)
+    }
+}
+
+#[cfg(test)]
+#[path = "inspect_test.rs"]
+mod tests;
