@@ -14,3 +14,4 @@ mod linux;
 mod moves;
 mod perf;
 mod vmx;
+mod watch;

@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 use pmcvm_protocol::job::Task;
 
 use crate::boot::{Image, Kernel, in_memory};
+use crate::command::gate::Gate;
 use crate::command::{self, Session};
 use crate::config::Config;
 use crate::console;
@@ -90,6 +91,13 @@ impl Guest {
             session: Some(prepared.session),
             disks: self.disks,
         })
+    }
+
+    /// Has any command wait at `gate` before it starts and after it ends.
+    pub fn hold_at(&mut self, gate: Gate) {
+        if let Some(session) = &mut self.session {
+            session.gate = Some(gate);
+        }
     }
 
     pub fn is_multiboot(&self) -> bool {

@@ -28,6 +28,7 @@ mod paging;
 mod segment;
 mod selftest;
 mod share;
+mod watch;
 mod x86;
 
 #[doc(hidden)]

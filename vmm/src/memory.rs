@@ -46,9 +46,21 @@ pub fn allocate(mib: u64) -> Result<GuestRam> {
         .filter(|&(_, size)| size > 0)
         .map(|(start, size)| Ok((GuestAddress(start), usize::try_from(size)?)))
         .collect::<Result<Vec<_>>>()?;
-    GuestRam::from_ranges(&ranges).with_context(|| {
+    let ram = GuestRam::from_ranges(&ranges).with_context(|| {
         format!("cannot reserve {mib} MiB for the guest; lower --memory or memsize")
-    })
+    })?;
+    set_apart(&ram);
+    Ok(ram)
+}
+
+/// Keeps the guest out of our core dumps. That also stops the kernel from merging its memory with
+/// our other mappings, so `/proc/PID/smaps` shows it alone.
+#[allow(unsafe_code, reason = "vm-memory has no madvise")]
+fn set_apart(ram: &GuestRam) {
+    for region in ram.iter() {
+        // SAFETY: the range is one whole mapping, and this advice changes none of its contents.
+        unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_DONTDUMP) };
+    }
 }
 
 /// The end of the RAM that starts at address 0.

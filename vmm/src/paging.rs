@@ -11,6 +11,7 @@ use crate::x86;
 
 const OFFSET_BITS: u32 = 12;
 const INDEX_BITS: u32 = 9;
+const TOP_LEVELS: u32 = 3;
 
 /// What one vCPU in 64-bit mode can address. The guest controls every table, so any step may fail.
 #[derive(Clone, Copy)]
@@ -78,6 +79,26 @@ impl<'a> AddressSpace<'a> {
         done
     }
 
+    /// The table for the last 512 GiB, where Linux keeps its image and its modules. All its processes
+    /// share that table, so it outlives this address space.
+    pub fn top_table(&self) -> Option<TopTable> {
+        const LAST: u64 = (1 << INDEX_BITS) - 1;
+        let next = |table: u64, index: u64| {
+            let entry: u64 = (self
+                .ram
+                .load(GuestAddress(table + 8 * index), Ordering::Relaxed))
+            .ok()?;
+            (entry & x86::PAGE_PRESENT != 0).then_some(entry & x86::PAGE_ADDRESS)
+        };
+        // Under page-table isolation, ring 3 has a root that maps little of the kernel. The full
+        // one is the page before, and has the same lower half.
+        let twin = self.root & !PAGE_SIZE;
+        let is_isolated = next(twin, LAST).is_some()
+            && (0..=LAST / 2).all(|index| next(twin, index) == next(self.root, index));
+        let root = if is_isolated { twin } else { self.root };
+        ((TOP_LEVELS..self.levels).try_fold(root, |table, _| next(table, LAST))).map(TopTable)
+    }
+
     pub fn read_words<const N: usize>(&self, address: u64) -> Option<[u64; N]> {
         let mut words = [[0; 8]; N];
         let complete = self.read_some(address, words.as_flattened_mut()) == 8 * N;
@@ -90,6 +111,25 @@ impl<'a> AddressSpace<'a> {
             .translate(address)
             .filter(|_| bytes.len() <= to_page_end(address))?;
         self.ram.write_slice(bytes, physical).ok()
+    }
+}
+
+/// See [`AddressSpace::top_table`].
+#[derive(Clone, Copy)]
+pub struct TopTable(u64);
+
+impl TopTable {
+    /// As [`AddressSpace::read_some`]. Only the last 256 GiB are within reach.
+    pub fn read_some(self, ram: &GuestRam, address: u64, bytes: &mut [u8]) -> usize {
+        let space = AddressSpace {
+            ram,
+            root: self.0,
+            levels: TOP_LEVELS,
+        };
+        match address.cast_signed() {
+            ..0 => space.read_some(address, bytes),
+            0.. => 0,
+        }
     }
 }
 

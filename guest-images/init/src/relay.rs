@@ -45,6 +45,8 @@ impl Channel {
         while !channel.flush()? {
             sys::sleep_a_millisecond();
         }
+        // Whatever measures the command from outside is ready once the host has spoken.
+        sys::poll([(Some(&channel.port), POLLIN)]).context("wait for", PORT)?;
         Ok(channel)
     }
 

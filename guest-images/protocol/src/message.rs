@@ -1,8 +1,9 @@
 //! The messages on a command's channel: a kind, a 16-bit length and a payload.
 //!
-//! The guest speaks first, with [`ToHost::Started`], and last, with [`ToHost::Ended`]. Output is held
-//! back by the channel itself. Input is held back by a window, so that a command which reads nothing
-//! cannot keep a signal from reaching it.
+//! The guest speaks first, with [`ToHost::Started`], and last, with [`ToHost::Ended`]. It starts the
+//! command when the host has answered, with any message. Output is held back by the channel itself. Input
+//! is held back by a window, so that a command which reads nothing cannot keep a signal from
+//! reaching it.
 
 use alloc::vec;
 use alloc::vec::Vec;

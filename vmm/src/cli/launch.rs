@@ -115,7 +115,11 @@ fn wait_for_start(child: Pid, mut pipe: PipeReader) -> Result<ExitCode> {
 }
 
 fn exit_status(outcome: Outcome) -> Result<ExitCode> {
-    Ok(ExitCode::from(match outcome {
+    status_of(outcome).map(ExitCode::from)
+}
+
+pub fn status_of(outcome: Outcome) -> Result<u8> {
+    Ok(match outcome {
         Outcome::PoweredOff | Outcome::Rebooted | Outcome::Stopped => 0,
         Outcome::Exited(status) => status,
         Outcome::Panicked => bail!("the guest's kernel panicked; its console says why"),
@@ -131,7 +135,7 @@ fn exit_status(outcome: Outcome) -> Result<ExitCode> {
             TIMED_OUT
         }
         Outcome::Signalled(signal) => KILLED_BY_SIGNAL + u8::try_from(signal)?,
-    }))
+    })
 }
 
 pub fn seconds(text: &str) -> Result<Duration> {

@@ -10,11 +10,16 @@ mod generate;
 mod host;
 mod launch;
 mod migrate;
+mod profile;
+mod report;
 mod run;
 mod selftest;
 mod settings;
 mod snapshot;
+mod stat;
+mod tax;
 mod vms;
+mod watched;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -27,7 +32,7 @@ use serde::Serialize;
 use crate::control::Request;
 
 /// Verbs that pass on a guest command's status, and so need a failure status that is out of its way.
-const GUEST_STATUS_VERBS: [&str; 3] = ["run", "restore", "receive"];
+const GUEST_STATUS_VERBS: [&str; 4] = ["run", "restore", "receive", "tax"];
 const GUEST_VERB_FAILURE: u8 = 125;
 /// The command worked, and its answer is no.
 const NEGATIVE: u8 = 1;
@@ -37,6 +42,7 @@ const EXAMPLES: &str = "\
 Examples:
   pmcvm run -- perf stat ./app                     Count a command in a guest
   pmcvm run --kernel bzImage --initrd initrd.img   Boot a guest with counters
+  pmcvm tax -- ./app                               Show what virtualisation costs it
   pmcvm config vm.vmx                              Show the settings in effect
   pmcvm host                                       Show what this host can offer
   pmcvm check local other-host.json                Ask whether a VM can move there";
@@ -67,6 +73,9 @@ enum Verb {
     Restore(arrive::Restore),
     Migrate(migrate::Args),
     Receive(arrive::Receive),
+    Stat(Box<stat::Args>),
+    Profile(Box<profile::Args>),
+    Tax(Box<tax::Args>),
     Completions(generate::Completions),
     Manual(generate::Manual),
     Selftest(selftest::Args),
@@ -91,6 +100,9 @@ impl Verb {
             Self::Restore(args) => arrive::restore(&args),
             Self::Migrate(args) => migrate::execute(&args),
             Self::Receive(args) => arrive::receive(&args),
+            Self::Stat(args) => stat::execute(&args),
+            Self::Profile(args) => profile::execute(&args),
+            Self::Tax(args) => tax::execute(&args),
             Self::Completions(args) => generate::completions(&args),
             Self::Manual(args) => generate::manual(&args),
         }

@@ -1,11 +1,15 @@
 //! `pmcvm run`
 
+use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::launch::{self, Launched};
 use super::settings::SettingsArgs;
+use crate::command::gate::Gate;
+use crate::config::Config;
 use crate::control::{Claim, Directory, Server};
 use crate::guest::Guest;
 use crate::machine::{Blueprint, Machine, Outcome};
@@ -38,39 +42,53 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<ExitCode> {
-    args.launch.launch(false, |launched| run(args, launched))
+    args.launch.launch(false, |launched| {
+        let config = args.settings.load()?;
+        run(&config, &args.command, args.launch.timeout, launched, None)
+    })
 }
 
-fn run(args: &Args, launched: Launched) -> Result<Outcome> {
-    let config = args.settings.load()?;
+/// The process that watches the command.
+pub struct Watcher {
+    /// As if it had connected to the control socket.
+    pub link: UnixStream,
+    pub gate: Gate,
+}
+
+pub fn run(
+    config: &Config,
+    command: &command::Args,
+    timeout: Option<Duration>,
+    launched: Launched,
+    watcher: Option<Watcher>,
+) -> Result<Outcome> {
     config.refuse_evc()?;
     let name = (config.name.clone()).unwrap_or_else(|| format!("vm{}", std::process::id()));
-    let guest = Guest::prepare(&config, &args.command)?;
+    let mut guest = Guest::prepare(config, command)?;
+    if let Some(watcher) = &watcher {
+        guest.hold_at(watcher.gate.clone());
+    }
 
     let kvm = kvm::open()?;
-    let plan = host::plan_for(&config)?;
+    let plan = host::plan_for(config)?;
     let blueprint = Blueprint {
-        host_cpus: host::cpus_for(&config, &plan)?,
+        host_cpus: host::cpus_for(config, &plan)?,
         plan: plan.clone(),
         memory_mib: config.memory_mib,
         vcpus: config.vcpus,
         strict: config.strict,
-        timeout: args.launch.timeout,
+        timeout,
     };
     let mut machine = Machine::new(&kvm, blueprint)?;
 
-    let directory = match Directory::open() {
-        Ok(directory) => directory,
-        Err(error) => {
-            log::warn!("`pmcvm list` and its kin cannot reach this VM: {error:#}");
-            return guest.run(machine);
-        }
-    };
-    let listener = directory.claim(&name, None)?;
-    let _claim = Claim {
+    let directory = Directory::open().inspect_err(|error| {
+        log::warn!("`pmcvm list` and its kin cannot reach this VM: {error:#}");
+    });
+    let listener = (directory.iter().next().map(|it| it.claim(&name, None))).transpose()?;
+    let _claim = directory.map(|directory| Claim {
         directory,
         name: name.clone(),
-    };
+    });
     let (disks, on_host_files) = (guest.disks.clone(), guest.is_on_host_files());
     let manifest = Manifest {
         name: name.clone(),
@@ -84,7 +102,9 @@ fn run(args: &Args, launched: Launched) -> Result<Outcome> {
     };
     machine.on_start(move |remote| {
         let vm = Vm::new(remote, manifest, disks, on_host_files);
-        Server::new(vm, launched.log.clone()).listen(listener)?;
+        let server = Server::new(vm, launched.log.clone());
+        listener.map(|it| server.listen(it)).transpose()?;
+        watcher.map(|it| server.accept(it.link)).transpose()?;
         launched.report_start(&name);
         Ok(())
     });

@@ -67,6 +67,10 @@ pub struct SettingsArgs {
 }
 
 impl SettingsArgs {
+    pub fn file(&self) -> Option<&PathBuf> {
+        self.file.as_ref()
+    }
+
     /// Merges the file and the flags, validates the result and logs its warnings.
     pub fn load(&self) -> Result<Config> {
         let mut sources = self.overrides.over(self.file.as_ref())?;

@@ -4,6 +4,7 @@
 //! more share for each `--rw`. `guest-images/init` is the other half.
 
 mod boot_log;
+pub mod gate;
 mod job;
 mod output_file;
 mod session;
@@ -98,6 +99,7 @@ pub fn prepare(args: &Args, disk_count: usize) -> Result<Prepared> {
             .as_ref()
             .is_some_and(|terminal| terminal.interactive),
         shows_boot_log: args.boot_log,
+        gate: None,
     };
     Ok(Prepared {
         job,

@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 use pmcvm_protocol::message::ToGuest;
 
 use super::boot_log::BootLog;
+use super::gate::Gate;
 use super::stream_kinds::window_size;
 use super::streams::{self, Outbox, Report, Streams};
 use crate::console::RawTerminal;
@@ -29,6 +30,7 @@ pub struct Session {
     pub(super) streams: Streams,
     pub(super) takes_keyboard: bool,
     pub(super) shows_boot_log: bool,
+    pub gate: Option<Gate>,
 }
 
 #[derive(Default)]
@@ -88,11 +90,22 @@ impl Session {
     ) -> Result<mpsc::Receiver<Report>> {
         let (ending, (reporter, reports)) = (machine.ending().clone(), mpsc::channel());
         let relay = move || {
+            let pass_gate = || {
+                if let Some(Err(error)) = self.gate.as_ref().map(Gate::pass) {
+                    ending.finish(Err(error));
+                }
+            };
             let on_start = || {
+                pass_gate();
+                if ending.is_over() {
+                    return;
+                }
+                // The guest waits for any message before it starts the command.
+                outbox.send(ToGuest::Input(&[]));
                 let mut progress = lock(&progress);
                 progress.started = true;
                 // Until now Ctrl-C was ours, to stop a guest that does not boot.
-                if self.takes_keyboard && !ending.is_over() {
+                if self.takes_keyboard {
                     match RawTerminal::enter_transparent() {
                         Ok(terminal) => progress.raw_terminal = terminal,
                         Err(error) => ending.finish(Err(error)),
@@ -102,6 +115,7 @@ impl Session {
             };
             match streams::relay(self.channel, &outbox, self.streams, on_start) {
                 Ok(Some(report)) => {
+                    pass_gate();
                     let outcome = Outcome::Exited(report.status);
                     _ = reporter.send(report);
                     ending.finish(Ok(outcome));

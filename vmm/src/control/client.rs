@@ -32,6 +32,18 @@ impl Client {
         }
     }
 
+    pub fn on(connection: UnixStream) -> Self {
+        Self(BufReader::new(connection))
+    }
+
+    pub fn stream(&self) -> &UnixStream {
+        self.0.get_ref()
+    }
+
+    pub fn pid(&self) -> Result<u32> {
+        directory::peer(self.stream())
+    }
+
     /// Returns the first reply.
     pub fn ask(&mut self, request: &Request, files: &[BorrowedFd]) -> Result<Reply> {
         let connection = self.0.get_ref();

@@ -21,6 +21,7 @@ pub use server::Server;
 
 use crate::host::stored::Format;
 use crate::moves::{Manifest, send};
+use crate::watch::protocol::About;
 
 /// A VM may outlive the release that started it, so requests carry a version.
 #[derive(Deserialize, Serialize)]
@@ -38,6 +39,8 @@ pub enum Request {
     },
     /// Comes with a connected socket. Ending the connection calls it off.
     Migrate(send::Options),
+    /// After the reply, the connection carries the queries of `watch::protocol`.
+    Watch,
 }
 
 impl Format for Request {
@@ -55,6 +58,7 @@ pub enum Reply {
     Saved { memory_bytes: u64 },
     Progress(send::Progress),
     Moved(send::Summary),
+    Watching(Box<About>),
     Failed { reason: String, incompatible: bool },
 }
 
@@ -87,7 +91,7 @@ impl std::fmt::Display for State {
     }
 }
 
-fn write_line(mut connection: &UnixStream, message: &impl Serialize) -> Result<()> {
+pub fn write_line(mut connection: &UnixStream, message: &impl Serialize) -> Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     Ok(connection.write_all(&line)?)

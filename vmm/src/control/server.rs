@@ -21,6 +21,7 @@ use crate::host::stored::Format;
 use crate::machine::{Ending, Outcome};
 use crate::moves::send::{self, Observer, Progress};
 use crate::moves::{Incompatible, Vm, snapshot};
+use crate::watch::inside::Lookout;
 
 const LONGEST_REQUEST: usize = 4096;
 const LONGEST_WAIT_FOR_REQUEST: Duration = Duration::from_secs(10);
@@ -34,6 +35,7 @@ pub struct Server {
     vm_is_back: Condvar,
     status: Mutex<Status>,
     ending: Ending,
+    lookout: Lookout,
 }
 
 impl Server {
@@ -50,6 +52,7 @@ impl Server {
                 log,
             }),
             ending: vm.remote.ending().clone(),
+            lookout: Lookout::new(&vm),
             vm: Mutex::new(Some(vm)),
             vm_is_back: Condvar::new(),
         })
@@ -67,10 +70,19 @@ impl Server {
                         thread::sleep(LONGEST_WAIT_FOR_TURN);
                         continue;
                     };
-                    let server = Arc::clone(&server);
-                    let _ = thread::Builder::new().spawn(move || server.answer(connection));
+                    let _ = server.accept(connection);
                 }
             })?;
+        Ok(())
+    }
+
+    /// Answers one connection, on a thread of its own.
+    pub fn accept(self: &Arc<Self>, connection: UnixStream) -> Result<()> {
+        let (server, thread) = (
+            Arc::clone(self),
+            thread::Builder::new().name("control".into()),
+        );
+        thread.spawn(move || server.answer(connection))?;
         Ok(())
     }
 
@@ -144,6 +156,11 @@ impl Server {
                     Ok(())
                 });
                 in_good_order.unwrap_or_else(|_| end());
+                Ok(())
+            }
+            Request::Watch => {
+                reply(Reply::Watching(Box::new(self.lookout.about.clone())))?;
+                self.lookout.serve(connection, &|| lock(&self.status).state);
                 Ok(())
             }
             Request::Snapshot { stop } => {

@@ -20,6 +20,7 @@ pub struct OverflowInterrupt {
     lvtpc: Msrs,
     x2apic_id: u8,
     masks_itself: bool,
+    pub sent: u64,
 }
 
 impl OverflowInterrupt {
@@ -33,6 +34,7 @@ impl OverflowInterrupt {
             lvtpc: Msrs::from_entries(&[entry])?,
             x2apic_id,
             masks_itself,
+            sent: 0,
         })
     }
 
@@ -65,6 +67,7 @@ impl OverflowInterrupt {
             vcpu.set_msrs(&self.lvtpc)?;
         }
         if matches!(entry & DELIVERY_MODE, FIXED | NMI) {
+            self.sent += 1;
             let message = kvm_msi {
                 address_lo: layout::LOCAL_APIC | u32::from(apic_id) << 12,
                 data: entry & (DELIVERY_MODE | VECTOR),

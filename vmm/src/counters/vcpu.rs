@@ -150,6 +150,10 @@ impl VcpuCounters {
         &mut self.pmu
     }
 
+    pub fn interrupts_sent(&self) -> u64 {
+        self.interrupt.sent
+    }
+
     pub fn wake(&mut self) {
         self.pmu.wake();
     }

@@ -71,6 +71,17 @@ pub fn adopt(plan: &Plan) -> Result<(Plan, Vec<usize>)> {
 }
 
 impl Profile {
+    /// For the host's own measurements of a guest.
+    pub fn ensure_perf_sees_guests(&self) -> Result<()> {
+        ensure!(self.perf.probe != Probe::Denied, "{}", self.perf.denial());
+        ensure!(
+            self.kvm.access != KvmAccess::Usable || self.kvm.hardware_assisted,
+            "this host's KVM runs guests without VT-x or AMD-V, so counters cannot tell a guest from the \
+             host; use a host that has kvm_intel or kvm_amd"
+        );
+        Ok(())
+    }
+
     /// As [`plan_for`], on a machine that has had its [`survey_for`] the VM's backend.
     pub fn plan(&self, config: &Config) -> Result<Plan> {
         let plan = plan_on_described(&self.cpu, config)?;

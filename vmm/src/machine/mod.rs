@@ -2,6 +2,7 @@
 
 mod clocks;
 mod ending;
+mod errands;
 mod kick;
 mod pinned;
 mod processor;
@@ -25,6 +26,7 @@ use vmm_sys_util::eventfd::EventFd;
 use vpmc::Plan;
 
 pub use ending::{Ending, Outcome};
+pub use errands::Errands;
 pub use kick::KICK_SIGNAL;
 pub use pinned::Pinned;
 pub use processor::Processor;

@@ -21,10 +21,11 @@ use vpmc::SavedCounters;
 
 use super::clocks::Clocks;
 use super::registers::{Raw, Registers};
-use super::{Ending, KICK_SIGNAL};
+use super::{Ending, Errands, KICK_SIGNAL};
 use crate::counters::{Patches, VcpuCounters, VmCounters};
 use crate::devices::{DeviceState, Stateful, lock};
 use crate::memory::GuestRam;
+use crate::watch::inside::Post;
 
 const LONGEST_WAIT_FOR_A_VCPU: Duration = Duration::from_secs(10);
 const IRQ_CHIPS: [u32; 3] = [
@@ -33,17 +34,22 @@ const IRQ_CHIPS: [u32; 3] = [
     KVM_IRQCHIP_IOAPIC,
 ];
 
-/// A vCPU that is out of the guest, with its counters frozen.
-pub(super) struct Parked<'a> {
+/// A vCPU that is out of the guest. For anything but an errand, its counters are frozen.
+pub struct Parked<'a> {
     pub index: usize,
     pub vm: &'a VmFd,
     pub fd: &'a VcpuFd,
     pub counters: Option<&'a mut VcpuCounters>,
+    pub post: &'a mut Post,
 }
+
+pub(super) type Task = Box<dyn FnOnce(Parked) + Send>;
 
 pub(super) enum Order {
     /// Do this, and then wait for the next order.
-    Work(Box<dyn FnOnce(Parked) + Send>),
+    Work(Task),
+    /// Do this, and go on as before.
+    Errand(Task),
     Resume,
 }
 
@@ -80,12 +86,19 @@ impl Crew {
     }
 
     fn order<T: Send + 'static>(&self, vcpus: usize, work: impl Work<T>) -> Answers<T> {
+        self.give(Order::Work, vcpus, work)
+    }
+
+    pub fn give<T: Send + 'static>(
+        &self,
+        kind: fn(Task) -> Order,
+        vcpus: usize,
+        work: impl Work<T>,
+    ) -> Answers<T> {
         let work = Arc::new(work);
         let give = |(_, orders): &(_, mpsc::Sender<Order>)| {
             let (work, (answer, answered)) = (Arc::clone(&work), mpsc::sync_channel(1));
-            let _ = orders.send(Order::Work(Box::new(move |vcpu| {
-                _ = answer.send(work(vcpu))
-            })));
+            let _ = orders.send(kind(Box::new(move |vcpu| _ = answer.send(work(vcpu)))));
             answered
         };
         self.0.iter().take(vcpus).map(give).collect()
@@ -97,7 +110,7 @@ impl<T, F: Fn(Parked) -> Result<T> + Send + Sync + 'static> Work<T> for F {}
 
 type Answers<T> = Vec<mpsc::Receiver<Result<T>>>;
 
-fn collect<T>(answers: Answers<T>) -> Result<Vec<T>> {
+pub(super) fn collect<T>(answers: Answers<T>) -> Result<Vec<T>> {
     let start = Instant::now();
     let wait = |(index, answer): (usize, mpsc::Receiver<Result<T>>)| match answer
         .recv_timeout(LONGEST_WAIT_FOR_A_VCPU.saturating_sub(start.elapsed()))
@@ -153,6 +166,10 @@ impl Remote {
 
     pub fn ending(&self) -> &Ending {
         &self.ending
+    }
+
+    pub fn errands(&self) -> Errands {
+        Errands(Arc::clone(&self.crew))
     }
 
     pub fn is_paused(&self) -> bool {

@@ -11,6 +11,7 @@ use super::{Ending, Pinned};
 use crate::counters::{TRAP_PORT, VcpuCounters, VmCounters};
 use crate::devices::{Bus, power};
 use crate::memory::GuestRam;
+use crate::watch::inside::Post;
 
 /// What the vCPUs of one VM share.
 pub struct Board {
@@ -36,11 +37,20 @@ impl Vcpu {
         let mut counters = (self.counters)
             .map(|shared| VcpuCounters::new(shared, board.ram.clone(), &mut vcpu, self.index))
             .transpose()?;
+        let mut post = Post::default();
         // An order may have come before this thread could be kicked.
         vcpu.kick_self();
         while !board.ending.is_over() {
-            if run_once(&mut vcpu, counters.as_mut(), board)? == Exit::Kicked {
-                obey(orders, self.index, &vcpu, counters.as_mut(), board);
+            if run_once(&mut vcpu, counters.as_mut(), &mut post, board)? == Exit::Kicked {
+                post.after_kick(&vcpu, &board.ram);
+                obey(
+                    orders,
+                    self.index,
+                    &vcpu,
+                    counters.as_mut(),
+                    &mut post,
+                    board,
+                );
             }
             if let Some(counters) = &mut counters {
                 counters.before_entry(&vcpu)?;
@@ -56,25 +66,42 @@ fn obey(
     index: u8,
     fd: &VcpuFd,
     mut counters: Option<&mut VcpuCounters>,
+    post: &mut Post,
     board: &Board,
 ) {
-    while let Ok(first) = orders.try_recv() {
-        if let Some(counters) = &mut counters {
-            counters.pmu().freeze();
-        }
-        let mut order = Ok(first);
-        while let Ok(Order::Work(work)) = order {
-            work(Parked {
-                index: index.into(),
-                vm: &board.vm,
-                fd,
-                counters: counters.as_deref_mut(),
-            });
-            order = orders.recv();
-        }
-        if let Some(counters) = &mut counters {
-            counters.pmu().thaw();
-        }
+    let mut is_parked = false;
+    loop {
+        let order = match is_parked {
+            true => Some(orders.recv().unwrap_or(Order::Resume)),
+            false => orders.try_recv().ok(),
+        };
+        let task = match order {
+            None => return,
+            Some(Order::Errand(task)) => task,
+            Some(Order::Work(task)) => {
+                if let (false, Some(counters)) = (is_parked, &mut counters) {
+                    counters.pmu().freeze();
+                }
+                is_parked = true;
+                task
+            }
+            Some(Order::Resume) => {
+                if std::mem::take(&mut is_parked) {
+                    post.after_pause();
+                    if let Some(counters) = &mut counters {
+                        counters.pmu().thaw();
+                    }
+                }
+                continue;
+            }
+        };
+        task(Parked {
+            index: index.into(),
+            vm: &board.vm,
+            fd,
+            counters: counters.as_deref_mut(),
+            post,
+        });
     }
 }
 
@@ -87,9 +114,14 @@ enum Exit {
 fn run_once(
     vcpu: &mut Kickable,
     counters: Option<&mut VcpuCounters>,
+    post: &mut Post,
     board: &Board,
 ) -> Result<Exit> {
-    let exit = match vcpu.run() {
+    let exit = match &mut post.ledger {
+        None => vcpu.run(),
+        Some(ledger) => ledger.run(vcpu),
+    };
+    let exit = match exit {
         Ok(exit) => exit,
         // The second is how KVM says that this vCPU has been started by another.
         Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
@@ -103,20 +135,24 @@ fn run_once(
     };
     match (exit, counters) {
         (VcpuExit::X86Rdmsr(access), Some(counters)) => {
+            post.returns.counter_registers += 1;
             let msr = access.index;
             counters.read_msr(vcpu, msr);
         }
         (VcpuExit::X86Wrmsr(access), Some(counters)) => {
+            post.returns.counter_registers += 1;
             let (msr, value) = (access.index, access.data);
             counters.write_msr(vcpu, msr, value)?;
         }
         (VcpuExit::IoOut(port, _), Some(counters)) if port == u16::from(TRAP_PORT) => {
+            post.returns.rdpmc_traps += 1;
             counters.trap(vcpu)?
         }
         (VcpuExit::Shutdown, _) => board
             .ending
             .finish(Ok(power::after_triple_fault(&board.ram))),
         (exit, counters) => {
+            post.returns.devices += 1;
             access_device(exit, board)?;
             if let Some(counters) = counters {
                 counters.device_accessed(vcpu)?;

@@ -9,6 +9,7 @@ mod events;
 mod limits;
 mod moves;
 mod run;
+mod watch;
 
 use std::fs;
 use std::process::Command;

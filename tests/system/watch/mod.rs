@@ -1,0 +1,190 @@
+//! `stat`, `profile` and `tax`. All but the slow tests share one boot of the lab.
+
+mod profile;
+mod slow;
+mod stat;
+mod tax;
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+use system_tests::{Guest, Results, Session, debian_kernel, root, run};
+
+use crate::common::KNOWN_LOOP;
+
+/// Counts the instructions of a loop in ring 3, once it is told to go on.
+const COUNTED_LOOP: &str = "ready: tsc\nprint\nwait\nwrmsr 0xc0010000 0x4100c0\n\
+                            user-spin 50000000\ninstructions: rdmsr 0xc0010004\nprint\nwait\n";
+/// Counts its cycles, and spends about as long in ring 3, in ring 0 and in the hypervisor.
+const BUSY: &str = "wrmsr 0xc0010200 0x430076\nready: tsc\nprint\nrepeat 1000000000 4\n\
+                    user-spin 20011\nspin 20011\nexits 30\nrdmsr 0xc0010201\n";
+/// The bare-metal guest is linked at 2 MiB.
+const SYMBOLS: &str = "0000000000200000 T <b>all;of\x1b[1mit\n";
+const READ_RANDOM: &str = "dd if=/dev/urandom of=/dev/null bs=64k count=";
+
+fn session(name: &str, options: &str) -> Session {
+    let mut session = Session::in_lab(name, options);
+    run(Command::new("cc")
+        .args([
+            "-O2",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-static",
+            "tests/guest/everywhere.c",
+        ])
+        .args(["guest-images/workloads/work.c", "-o"])
+        .arg(session.input("everywhere")));
+    let [helpers, steps] =
+        ["moves/helpers.sh", "watch/steps.sh"].map(|file| root().join("tests/system").join(file));
+    session.step("set-up", &format!("source {helpers:?}; source {steps:?}"));
+    session
+}
+
+/// A guest that does each phase when it is told to go on.
+fn in_phases(guest: Guest, phases: &[(&str, &str)]) -> Guest {
+    let add = |guest: Guest, (name, commands): &(&str, &str)| {
+        (guest.then("read -r _").check(name, commands)).then(&format!("echo {name}-done"))
+    };
+    phases
+        .iter()
+        .fold(guest.then("echo ready"), add)
+        .then("read -r _")
+}
+
+fn on_files(version: &str, arguments: &str) -> String {
+    format!(
+        "on_files {:?} {arguments}",
+        debian_kernel(version).join("vmlinuz")
+    )
+}
+
+static RESULTS: LazyLock<Results> = LazyLock::new(|| {
+    let mut session = session("watch", "--exact");
+    let counting = session.bare_command("loop", COUNTED_LOOP) + " --set vpmc.numGenCtrs=4";
+    let busy = session.bare_command("busy", BUSY);
+    let idle = session.bare_command("idle", "ready: tsc\nprint\nhalt\n");
+    let everywhere = format!(
+        "{}=/usr/bin/everywhere",
+        session.input("everywhere").display()
+    );
+    let phases = [
+        ("random", &format!("{READ_RANDOM}200")[..]),
+        (
+            "count",
+            &format!("{KNOWN_LOOP}; perf stat -e cycles:k,branches work spin 20000000"),
+        ),
+        ("touch", "everywhere 0 0 0 0 100"),
+    ];
+    let linux = in_phases(Guest::new("6.12-cloud").with(&everywhere), &phases);
+    let linux = session.boot_command("linux", &linux);
+    session.file("symbols", SYMBOLS);
+
+    for (name, commands) in [
+        (
+            "unwatched",
+            &format!("start {counting}; go_on; eventually shows instructions=; finish")[..],
+        ),
+        ("by-clock", &format!("watched_spin clock {counting}")),
+        ("by-event", &format!("watched_spin instructions {counting}")),
+        ("busy", &format!("start {busy} --name busy; busy=$!")),
+        ("table", "pmcvm stat busy -I 100 --count 2"),
+        (
+            "live",
+            "script -qec 'stty rows 24 cols 80; pmcvm stat busy -I 20 --count 10' /dev/null <&7",
+        ),
+        (
+            "places",
+            "pmcvm profile busy -t 0.3 --symbols \"$IN\"/symbols -o p.folded -o p.svg -o p.json.gz && cp p.* \"$OUT\"",
+        ),
+        ("capped", "pmcvm profile busy --max-size 1K --json"),
+        ("no-event", "pmcvm profile busy -e bogus"),
+        ("no-spare", "pmcvm profile busy -e cycles"),
+        ("unruly", "unruly_watchers"),
+        ("paused", "while_paused"),
+        ("moving", "while_moving; wait"),
+        (
+            "idle",
+            &format!(
+                "start {idle} --name idle --cpus 2; pmcvm profile idle --idle -F 1000 -t 0.1 --json"
+            ),
+        ),
+        (
+            "not-idle",
+            "pmcvm profile idle -t 0.1 --json; pmcvm stop idle; wait",
+        ),
+        ("without-perf", "without_perf"),
+        // Under KASLR, and with the page-table isolation that older Intel hosts bring.
+        (
+            "linux",
+            &format!("start {linux} --name linux --append pti=on; linux=$!"),
+        ),
+        (
+            "random",
+            "phase random profile linux -o random.folded --json && cp random.folded \"$OUT\"",
+        ),
+        (
+            "count",
+            "pmcvm stat linux -I 20 --json >count.json & stat=$!; phase count profile linux && kill $stat && wait $stat && cp count.json \"$OUT\"",
+        ),
+        ("touch", "phase touch stat linux -I 50 --json"),
+        ("console", "finish"),
+        (
+            "tax",
+            &on_files(
+                "6.1-cloud",
+                &format!(
+                    "tax --json -o /run/tax.json -- {}; status=$?; cp /run/tax.json \"$OUT\"; (exit $status)",
+                    tax::MIXED
+                ),
+            ),
+        ),
+        (
+            "modules",
+            &on_files(
+                "6.1-cloud",
+                "profile -F 4000 -o /run/modules.folded -- sh -c 'for n in 1 2 3; do cat /srv/everywhere; done >/dev/null; exit 3'; status=$?; cp /run/modules.folded \"$OUT\"; (exit $status)",
+            ),
+        ),
+    ] {
+        session.step(name, commands);
+    }
+    session.run()
+});
+
+fn lines_of_json(text: &str) -> Vec<Value> {
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+#[track_caller]
+fn number(value: &Value) -> u64 {
+    value
+        .as_u64()
+        .unwrap_or_else(|| panic!("{value} is not a count"))
+}
+
+/// The part of a folded profile's weight that is in stacks which are wanted.
+fn share(folded: &str, is_wanted: impl Fn(&str) -> bool) -> f64 {
+    let (mut wanted, mut all) = (0.0, 0.0);
+    for (stack, weight) in folded.lines().map(|line| line.rsplit_once(' ').unwrap()) {
+        let weight: f64 = weight.parse().unwrap();
+        wanted += if is_wanted(stack) { weight } else { 0.0 };
+        all += weight;
+    }
+    wanted / all
+}
+
+/// For a guest that reads `/dev/urandom`.
+#[track_caller]
+fn assert_chacha_under_vfs_read(folded: &str) {
+    let share = share(folded, |stack| {
+        stack.starts_with("entry_SYSCALL_64")
+            && (stack.split_once(";vfs_read;"))
+                .is_some_and(|(_, callees)| callees.contains("chacha"))
+    });
+    println!("ChaCha under vfs_read: {:.1}% of samples", 100.0 * share);
+    assert!(share > 0.5, "{share} in {folded}");
+}

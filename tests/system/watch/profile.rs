@@ -1,0 +1,128 @@
+//! `pmcvm profile`
+
+use serde_json::Value;
+use system_tests::assert_near;
+
+use super::{RESULTS, assert_chacha_under_vfs_read, lines_of_json, number, share};
+
+const TAMED: &str = "<b>all:of?(1mit";
+
+fn own_share(report: &Value, name: &str) -> f64 {
+    let found = (report["functions"].as_array().unwrap().iter()).find(|it| it["name"] == name);
+    found.map_or(0.0, |it| it["share"].as_f64().unwrap())
+}
+
+#[test]
+fn stacks_and_names_come_from_the_guests_memory() {
+    let step = RESULTS.step("random").exits(0);
+    assert_eq!(step.json()["warnings"], serde_json::json!([]), "{step}");
+    assert_chacha_under_vfs_read(&RESULTS.file("random.folded"));
+}
+
+#[test]
+fn a_command_is_profiled_through_modules_although_it_fails() {
+    (RESULTS.step("modules").exits(2).prints(&["samples in"]))
+        .says(&["the command ended with status 3"]);
+    let folded = RESULTS.file("modules.folded");
+    // Within a retpoline the stack holds no caller, and the kernel cannot unwind it either.
+    let stacks = folded
+        .lines()
+        .filter(|it| it.contains(" [fuse]") && !it.contains("srso_"));
+    let roots = Vec::from_iter(stacks.filter_map(|it| it.split(';').next()));
+    let is_entry = |root: &&str| {
+        ["entry_SYSCALL_64", "asm_", "ret_from_fork"]
+            .iter()
+            .any(|it| root.starts_with(it))
+    };
+    assert!(roots.len() > 2 && roots.iter().all(is_entry), "{folded}");
+    assert!(!folded.contains("[unknown]"), "{folded}");
+}
+
+#[test]
+fn the_guests_programs_its_kernel_and_the_hypervisor_are_separate_frames() {
+    let step = RESULTS
+        .step("places")
+        .exits(0)
+        .prints(&[TAMED, "[guest user]", "[hypervisor]"]);
+    let folded = RESULTS.file("p.folded");
+    let exits = format!("{TAMED};[hypervisor]");
+    for (stack, least) in [("[guest user]", 0.25), (TAMED, 0.25), (&exits, 0.1)] {
+        let share = share(&folded, |it| it == stack);
+        assert!(share > least, "{stack} in {folded}");
+    }
+    assert!(
+        !step.stdout.contains('\x1b') && step.stderr.is_empty(),
+        "{step}"
+    );
+    assert!(RESULTS.file("p.svg").contains("&lt;b&gt;all"));
+    assert!(RESULTS.file("p.json.gz").starts_with('\x1f'));
+}
+
+#[test]
+fn an_event_is_sampled_only_on_a_counter_that_the_guest_leaves() {
+    RESULTS.step("by-event").exits(0);
+    let folded = RESULTS.file("instructions.folded");
+    let weight = folded
+        .lines()
+        .find_map(|line| line.strip_prefix("[guest user] ")?.parse().ok());
+    assert_near(weight.unwrap_or(0), 100_000_000, 10.0, &folded);
+    RESULTS.step("no-event").exits(2).says(&["is not an event"]);
+    RESULTS
+        .step("no-spare")
+        .exits(2)
+        .says(&["none is left", "vpmc.numGenCtrs=5"]);
+}
+
+#[test]
+fn idle_time_is_shown_only_on_request() {
+    let report = RESULTS.step("idle").exits(0).json();
+    assert_eq!(own_share(&report, "[idle]"), 1.0, "{report}");
+    assert_near(number(&report["samples"]), 200, 5.0, "two vCPUs for 100 ms");
+    let report = RESULTS
+        .step("not-idle")
+        .says(&["there are no samples"])
+        .json();
+    assert_eq!(report["samples"], 0);
+    assert_eq!(RESULTS.step("paused").json()["samples"], 0);
+}
+
+#[test]
+fn the_clock_needs_no_permission() {
+    let report = RESULTS
+        .step("without-perf")
+        .exits(0)
+        .says(&["perf events are not allowed", "frames are addresses"])
+        .json();
+    assert_near(number(&report["samples"]), 100, 10.0, &report);
+    assert!(own_share(&report, "[guest user]") > 0.15, "{report}");
+}
+
+#[test]
+fn the_size_cap_ends_a_profile() {
+    let report = RESULTS
+        .step("capped")
+        .exits(0)
+        .says(&["reached --max-size"])
+        .json();
+    assert!(
+        (1024 / 32..=1024 / 24).contains(&number(&report["samples"])),
+        "{report}"
+    );
+}
+
+#[test]
+fn a_watcher_that_stalls_or_dies_leaves_the_guest_running() {
+    RESULTS
+        .step("unruly")
+        .exits(0)
+        .prints(&["second=2"])
+        .says(&["is being profiled already"]);
+    let meanwhile = &lines_of_json(&RESULTS.file("suspended.json"))[0];
+    assert!(
+        number(&meanwhile["vcpus"][0]["exits"]["counter_registers"]) > 100,
+        "{meanwhile}"
+    );
+    RESULTS
+        .step("moving")
+        .prints(&["samples in", "[guest user]"]);
+}

@@ -1,0 +1,252 @@
+//! `pmcvm stat`
+
+use std::collections::VecDeque;
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Serialize;
+use terminal_size::{Height, Width, terminal_size_of};
+use vpmc::BackendKind;
+
+use super::report::{Destination, Report, cells, count, figures, mib, mib_change, or_dash};
+use super::watched;
+use crate::watch::activity::{Activity, Paging, Reading, Vcpu};
+use crate::watch::protocol::About;
+use crate::watch::subject::{Subject, unless_gone};
+
+const EXAMPLES: &str = "\
+Examples:
+  pmcvm stat web                          A live table, until Ctrl-C
+  pmcvm stat web -I 100 --count 50 --json
+  pmcvm stat -o stat.txt -- ./app";
+
+/// The intervals of paging that the live table keeps.
+const TIMELINE: usize = 8;
+const TO_TOP_AND_CLEAR: &str = "\x1b[H\x1b[J";
+
+/// Watch a VM's counters, exits and paging
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, mut_args = watched::name_or_command)]
+pub struct Args {
+    /// Report every this many milliseconds
+    #[arg(short = 'I', long, value_name = "MS", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    interval: u32,
+    /// Stop after this many reports
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// Print one line of JSON for each interval
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    vm: watched::Args,
+}
+
+#[derive(Serialize)]
+struct Interval<'a> {
+    name: &'a str,
+    /// At its end, since the watching began.
+    time: f64,
+    #[serde(flatten)]
+    activity: Activity,
+}
+
+pub fn execute(args: &Args) -> Result<ExitCode> {
+    let (config, report) = (args.vm.config()?, args.destination.open()?);
+    args.vm.watch(config.as_ref(), |vm| {
+        let ended = unless_gone(watch(args, &vm, report))?.is_none();
+        if ended && !vm.runs_our_command() {
+            log::info!("{} has ended, or moved away", vm.about.name);
+        }
+        vm.leave();
+        Ok(())
+    })
+}
+
+fn watch(args: &Args, vm: &Subject, mut report: Report) -> Result<()> {
+    let interval = Duration::from_millis(args.interval.into());
+    let on_terminal = report.file.is_terminal();
+    let is_live = on_terminal && !args.json && !vm.runs_our_command();
+    let (mut earlier, mut next, mut time) = (Reading::of(vm)?, Instant::now(), 0.0);
+    let mut timeline = VecDeque::new();
+    vm.begin();
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        // After a stall there is one long interval, and no burst of short ones.
+        next += interval;
+        if next < Instant::now() {
+            next = Instant::now() + interval;
+        }
+        let goes_on = vm.wait_until(Some(next))?;
+        let now = Reading::of(vm)?;
+        let activity = now.since(&earlier);
+        (earlier, time) = (now, time + activity.seconds);
+
+        if timeline.len() == if is_live { TIMELINE } else { 1 } {
+            timeline.pop_front();
+        }
+        timeline.push_back((time, activity.paging));
+        let mut text = match args.json {
+            true => {
+                serde_json::to_string(&Interval {
+                    name: &vm.about.name,
+                    time,
+                    activity,
+                })? + "\n"
+            }
+            false => tables(&vm.about, &activity, &timeline) + "\n\n",
+        };
+        if is_live {
+            text = screenful(&text, terminal_size_of(&report.file));
+        } else if on_terminal {
+            // The command may have put the terminal in raw mode.
+            text = text.replace('\n', "\r\n");
+        }
+        if !(report.write(&text)? && goes_on) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// What does not fit is cut off, since a screen that scrolls cannot be redrawn.
+fn screenful(text: &str, size: Option<(Width, Height)>) -> String {
+    let (Width(width), Height(height)) = size.unwrap_or((Width(u16::MAX), Height(u16::MAX)));
+    let (mut lines, room) = (
+        Vec::from_iter(text.trim_end().lines()),
+        usize::from(height.max(2)) - 1,
+    );
+    if lines.len() > room {
+        lines.truncate(room - 1);
+        lines.push("(more in a taller window, or with --json)");
+    }
+    let cut = |line: &str| {
+        line.chars()
+            .take(width.into())
+            .chain(['\n'])
+            .collect::<String>()
+    };
+    TO_TOP_AND_CLEAR.to_owned() + &String::from_iter(lines.into_iter().map(cut))
+}
+
+fn tables(about: &About, activity: &Activity, timeline: &VecDeque<(f64, Paging)>) -> String {
+    let Activity {
+        seconds,
+        state,
+        vcpus,
+        ..
+    } = activity;
+    let mode = (about.counters.as_ref()).map_or("no counters".into(), |plan| {
+        format!("{} mode", plan.freeze_mode)
+    });
+    let title = format!(
+        "{}: {state}, {mode}. Per second, over the last {seconds:.2} s:",
+        about.name
+    );
+    let rate = |events: u64| short(events as f64 / seconds);
+
+    let header = cells([
+        "vCPU", "busy", "exits", "fault", "port", "mmio", "halt", "irq", "pmu", "other", "returns",
+    ]);
+    let exits = vcpus.iter().map(
+        |Vcpu {
+             vcpu,
+             busy,
+             exits: it,
+             returns,
+             ..
+         }| {
+            let kinds = [
+                it.total,
+                it.second_level_faults,
+                it.port_io,
+                it.mmio,
+                it.halts,
+                it.host_interrupts,
+                it.counter_registers,
+                it.other,
+                returns.total,
+            ];
+            [vcpu.to_string(), format!("{:.0}%", 100.0 * busy)]
+                .into_iter()
+                .chain(kinds.map(rate))
+                .collect()
+        },
+    );
+    let exits = figures(1, [header].into_iter().chain(exits));
+
+    let header = cells([
+        "time",
+        "2nd-level faults",
+        "minor",
+        "major",
+        "resident",
+        "change",
+        "swapped",
+    ]);
+    let paging = timeline.iter().map(|(time, it)| {
+        vec![
+            format!("{time:.2} s"),
+            count(it.second_level_faults),
+            or_dash(it.minor_faults, count),
+            or_dash(it.major_faults, count),
+            or_dash(it.resident_bytes, mib),
+            or_dash(it.resident_change_bytes, mib_change),
+            or_dash(it.swapped_bytes, mib),
+        ]
+    });
+    let paging = figures(0, [header].into_iter().chain(paging));
+
+    let counters = match about.counters.as_ref().map(|plan| plan.backend) {
+        None => String::new(),
+        Some(BackendKind::Kvm) => "With vpmc.backend=kvm, only KVM sees the counters.\n\n".into(),
+        Some(_) => counters(vcpus, &rate) + "\n\n",
+    };
+    format!("{title}\n\n{exits}\n\n{counters}{paging}")
+}
+
+fn counters(vcpus: &[Vcpu], rate: &dyn Fn(u64) -> String) -> String {
+    let mut rows = vec![cells([
+        "vCPU",
+        "counter",
+        "event",
+        "state",
+        "rate",
+        "overflows",
+        "lost",
+    ])];
+    for vcpu in vcpus {
+        let first = rows.len();
+        for it in &vcpu.counters {
+            rows.push(cells([
+                "",
+                &it.counter,
+                &it.event,
+                it.state,
+                &rate(it.count),
+            ]));
+        }
+        if rows.len() == first {
+            rows.push(cells(["", "none in use", "", "", ""]));
+        }
+        rows[first][0] = vcpu.vcpu.to_string();
+        rows[first].extend([vcpu.overflow_interrupts, vcpu.lost_counts].map(rate));
+    }
+    figures(4, rows)
+}
+
+/// At most five characters, and never zero for something that happened.
+fn short(rate: f64) -> String {
+    let units = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
+    match units.into_iter().find(|(size, _)| rate >= 0.9995 * size) {
+        Some((size, unit)) => {
+            let scaled = rate / size;
+            let decimals = usize::from(scaled < 99.95) + usize::from(scaled < 9.995);
+            format!("{scaled:.decimals$}{unit}")
+        }
+        None if rate > 0.0 && rate < 0.5 => "<1".into(),
+        None => format!("{rate:.0}"),
+    }
+}

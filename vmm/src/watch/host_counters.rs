@@ -1,0 +1,133 @@
+//! The hardware counters that this host has left for measuring a VM.
+
+use anyhow::{Context, Result, bail, ensure};
+use perf_event_open_sys::bindings as sys;
+use vpmc::{
+    BackendKind, Backing, CoreType, CounterPlan, EventClass, EventName, Model, Pmu, Settings,
+};
+
+use super::protocol::{EventCode, Method};
+use crate::host::{Depth, Local, Machine, Profile};
+
+pub struct HostCounters {
+    profile: Profile,
+    pub pmu: Pmu,
+    /// A hybrid processor's PMUs are known by number.
+    number: Option<u32>,
+}
+
+impl HostCounters {
+    /// Takes the kind of core that `is_wanted`, or else the first.
+    pub fn survey(is_wanted: impl Fn(&Pmu) -> bool) -> Result<Self> {
+        let profile = Profile::survey(&Local, Depth::Counters)?;
+        let pmus = &profile.cpu.pmus;
+        let pmu = pmus.iter().find(|pmu| is_wanted(pmu)).or(pmus.first());
+        let pmu = (pmu.filter(|pmu| pmu.general > 0).cloned())
+            .context("this host has no hardware counters; `pmcvm host` says why")?;
+        profile.ensure_perf_sees_guests()?;
+        let number = pmu.core_type.and_then(|core_type| {
+            let name = if core_type == CoreType::Performance {
+                "cpu_core"
+            } else {
+                "cpu_atom"
+            };
+            Local
+                .read(&format!("/sys/bus/event_source/devices/{name}/type"))?
+                .parse()
+                .ok()
+        });
+        Ok(Self {
+            profile,
+            pmu,
+            number,
+        })
+    }
+
+    /// Takes the names of `pmcvm events`, and raw codes in the host's own encoding.
+    pub fn event(&self, name: &str) -> Result<EventCode> {
+        let name = match name.parse() {
+            Ok(EventName::Raw(config)) => {
+                let kind = self.number.unwrap_or(sys::PERF_TYPE_RAW);
+                return Ok(EventCode { kind, config });
+            }
+            Ok(portable) => portable.to_string(),
+            Err(_) => name.to_owned(),
+        };
+        let mut settings = Settings::default();
+        (settings.model, settings.backend) = (Model::Host, BackendKind::Perf);
+        let all = self.profile.cpu.plan(Some(&settings))?.describe_events(&[]);
+        let found = all
+            .iter()
+            .find(|event| event.name.eq_ignore_ascii_case(&name));
+        let event = found.with_context(|| {
+            format!("{name:?} is not an event; give a raw code such as r01c4, or a name from `pmcvm events`")
+        })?;
+        Ok(match event.class {
+            EventClass::Cache => self.generic(sys::PERF_TYPE_HW_CACHE, event.config),
+            _ => self.generic(sys::PERF_TYPE_HARDWARE, event.config),
+        })
+    }
+
+    fn generic(&self, kind: u32, config: u64) -> EventCode {
+        let config = config | u64::from(self.number.unwrap_or(0)) << sys::PERF_PMU_TYPE_SHIFT;
+        EventCode { kind, config }
+    }
+
+    /// Fails unless a general counter is left when the guest uses all of its own.
+    pub fn ensure_one_is_spare(&self, guest: Option<&CounterPlan>) -> Result<()> {
+        let in_hardware = |backing: &&Backing| **backing == Backing::Hardware;
+        let (general, fixed) = guest.map_or((0, 0), |plan| {
+            // A fixed counter that the host lacks stands on a general one.
+            let borrowed = plan
+                .fixed
+                .iter()
+                .zip(self.pmu.free_fixed)
+                .filter(|(_, is_free)| !is_free);
+            let borrowed = borrowed.map(|(backing, _)| backing).filter(in_hardware);
+            (
+                plan.general.iter().filter(in_hardware).count(),
+                borrowed.count(),
+            )
+        });
+        let free = usize::from(self.pmu.free_general);
+        if general + fixed < free {
+            return Ok(());
+        }
+        let remedy = match free.saturating_sub(fixed + 1) {
+            0 => "vpmc.enable=FALSE".into(),
+            most => format!("vpmc.numGenCtrs={most}"),
+        };
+        bail!(
+            "profiling by event needs a hardware counter, and none is left: the host has {free} \
+             free and the guest may use {}. Start the VM with `--set {remedy}`, or leave out -e \
+             to sample by the clock",
+            general + fixed
+        )
+    }
+
+    /// How `tax` is to count instructions and cycles.
+    pub fn ledger(&self) -> Result<[(EventCode, Method); 2]> {
+        let [instructions, cycles, _] = self.pmu.free_fixed.map(u8::from);
+        let free = self.pmu.free_general + instructions + cycles;
+        ensure!(
+            free >= 4,
+            "tax needs 4 hardware counters, and this host has {free} free; `pmcvm host` says what holds the others"
+        );
+        let method = |counters| match counters {
+            ..=2 => Method::HostAroundRun,
+            3 => Method::Ring3AroundRun,
+            4.. => Method::Direct,
+        };
+        // An odd one goes to cycles, which say more about cost.
+        let events = [
+            (sys::PERF_COUNT_HW_INSTRUCTIONS, free / 2),
+            (sys::PERF_COUNT_HW_CPU_CYCLES, free.div_ceil(2)),
+        ];
+        Ok(events.map(|(event, counters)| {
+            (
+                self.generic(sys::PERF_TYPE_HARDWARE, event.into()),
+                method(counters),
+            )
+        }))
+    }
+}
