@@ -60,14 +60,20 @@ impl Head {
             "the file is larger than {} MiB, which is too large for {expected}",
             self.limit_mib
         );
-        let (text, ..) = encoding.decode(&self.bytes);
+        let decode = |bytes| {
+            let (text, ..) = encoding.decode(bytes);
+            ensure!(
+                !text.contains('\0'),
+                "the file is binary, or UTF-16 without a byte-order mark; expected {expected}"
+            );
+            Ok(text)
+        };
+        // Binary data is slow to decode, and mostly gives itself away at once.
+        decode(&self.bytes[..self.bytes.len().min(4096)])?;
+        let text = decode(&self.bytes)?;
         ensure!(
             !text.trim().is_empty(),
             "the file is empty; expected {expected}"
-        );
-        ensure!(
-            !text.contains('\0'),
-            "the file is binary, or UTF-16 without a byte-order mark; expected {expected}"
         );
         Ok(text.into_owned())
     }

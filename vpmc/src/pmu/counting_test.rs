@@ -228,3 +228,13 @@ fn an_emulated_cycle_counter_counts_only_for_both_rings() {
     rig.write(SELECT, 0x3c | ALL);
     assert_eq!(rig.incidents(), [Cause::CyclesFromClock]);
 }
+
+#[test]
+fn a_stopped_counter_misses_emulated_instructions_too() {
+    let mut rig = Rig::amd("");
+    rig.write(AMD_SELECT + 2, 0xc0 | USR | EN);
+    rig.pmu.retire_instruction(3);
+    rig.write(AMD_SELECT + 2, 0);
+    rig.pmu.retire_instruction(3);
+    assert_eq!(rig.read(AMD_VALUE + 2), 1);
+}

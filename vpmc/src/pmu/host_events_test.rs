@@ -191,3 +191,31 @@ fn the_host_gets_idle_counters_back() {
         [(1, true), (0, false)]
     );
 }
+
+#[test]
+fn a_running_counter_outlasts_any_number_of_other_events() {
+    let mut rig = Rig::amd("");
+    rig.write(AMD_SELECT, 0x10 | ALL);
+    for code in 0x11..0x61 {
+        rig.write(AMD_SELECT + 2, code | ALL);
+        rig.run(Place::GuestUser, 1);
+    }
+    assert_eq!(amd_values(&mut rig, 2), [0x50; 2]);
+    assert_eq!((rig.host.open_events(), rig.incidents()), (32, vec![]));
+}
+
+#[test]
+fn an_idle_event_keeps_running_while_its_own_kind_of_counter_is_not_short() {
+    let mut rig = Rig::intel("");
+    rig.write(GLOBAL_CONTROL, 0x7_0000_0001);
+    rig.write(FIXED_CONTROL, 0x222);
+    rig.write(FIXED_CONTROL, 0);
+    (0x10..0x14).for_each(|code| rig.write(SELECT, code | ALL));
+    assert_eq!(rig.host.enabled_requests().len(), 3 + 4);
+
+    // The VMM's shares take only spare counters, so they leave none short.
+    let mut rig = Rig::amd("");
+    (0x10..0x13).for_each(|code| rig.write(AMD_SELECT, code | OS | EN));
+    rig.write(AMD_SELECT, 0x13 | ALL);
+    assert_eq!(rig.host.enabled_requests().len(), 3 * 2 + 1);
+}

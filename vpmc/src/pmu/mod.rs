@@ -22,6 +22,8 @@ mod host_events_test;
 #[cfg(test)]
 mod interrupt_test;
 #[cfg(test)]
+mod pacing_test;
+#[cfg(test)]
 mod registers_test;
 #[cfg(any(test, fuzzing))]
 mod test_rig;

@@ -181,8 +181,7 @@ fn held_counters_look_programmed_and_stand_still() {
     let described = fixtures::holding(fixtures::haswell(), 1, &[0]);
     let mut rig = Rig::new(&described, FakeHost::haswell(), "unavailable=mark");
     assert_eq!([0, 1, 2].map(|number| rig.read(SELECT + number)), [0; 3]);
-    assert_ne!(rig.read(SELECT + 3), 0);
-    assert_eq!(rig.read(SELECT + 3) & EN, 0);
+    assert_eq!(rig.read(SELECT + 3), 0x3c | USR | OS);
     assert_eq!(rig.read(FIXED_CONTROL), 0x003);
 
     rig.write(SELECT + 3, 0xc4 | ALL);
@@ -211,4 +210,14 @@ fn without_full_width_writes_there_are_no_aliases_and_no_capability() {
         (rig.pmu.read_msr(VALUE), rig.read(0x345)),
         (Access::Fault, 0)
     );
+}
+
+#[test]
+fn a_fixed_counter_interrupts_only_if_asked_to() {
+    let mut rig = Rig::intel("");
+    rig.write(FIXED_VALUE, WRAP - 2);
+    rig.write(FIXED_CONTROL, 0x2);
+    rig.write(GLOBAL_CONTROL, 1 << 32);
+    rig.run(Place::GuestUser, 2);
+    assert_eq!((rig.read(STATUS), rig.interrupts), (1 << 32, 0));
 }

@@ -78,3 +78,10 @@ fn a_state_that_no_guest_can_reach_is_refused_and_changes_nothing() {
         }
     }
 }
+
+#[test]
+fn the_offcore_selectors_move_too() {
+    let mut source = Rig::intel("");
+    source.write(0x1a7, 0x22);
+    assert_eq!(moved(&mut source, Rig::intel("")).read(0x1a7), 0x22);
+}

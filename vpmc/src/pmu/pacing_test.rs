@@ -1,0 +1,117 @@
+//! When an interrupt that has to wait arrives.
+
+use std::time::Duration;
+
+use super::test_rig::*;
+use super::wakeups::Wakeups;
+use crate::backend::fake::Place;
+use crate::incident::Cause;
+
+const CYCLES: u64 = 0x3c | ALL | INT;
+const MICROSECOND: Duration = Duration::from_micros(1);
+
+/// The microseconds until the host signals the thread.
+fn time_to_signal(rig: &Rig) -> Option<u32> {
+    (1..=200_000).find(|_| {
+        rig.host.sleep(MICROSECOND);
+        rig.host.take_signal()
+    })
+}
+
+/// The guest's handler takes this many microseconds, and then the hypervisor causes an overflow.
+fn overflow_after(rig: &mut Rig, microseconds: u32, counter: u32) {
+    rig.host.sleep(microseconds * MICROSECOND);
+    rig.write(counter, WRAP - 1);
+    rig.run(Place::HostKernel, 60_000);
+}
+
+#[test]
+fn the_wait_follows_the_handlers_time_slowly_upwards_and_has_a_limit() {
+    let mut rig = Rig::intel("");
+    rig.write(SELECT, CYCLES);
+    overflow_after(&mut rig, 0, VALUE);
+    let mut wait_after = |microseconds| {
+        overflow_after(&mut rig, microseconds, VALUE);
+        let wait = time_to_signal(&rig).unwrap();
+        rig.enter();
+        wait
+    };
+    assert_eq!([8, 5000, 5000].map(&mut wait_after), [16, 24, 36]);
+    assert_eq!([5000; 15].map(&mut wait_after)[14], 4000);
+    assert_eq!(wait_after(3), 6);
+    assert_eq!(rig.interrupts, 20);
+}
+
+#[test]
+fn only_a_write_to_its_own_control_hurries_an_interrupt() {
+    for (counter, other_control, own_control) in [
+        (VALUE, (FIXED_CONTROL, 0xb0), SELECT),
+        (FIXED_VALUE + 1, (SELECT, CYCLES), FIXED_CONTROL),
+    ] {
+        let mut rig = Rig::intel("");
+        rig.write(SELECT, CYCLES);
+        rig.write(FIXED_CONTROL, 0xb0);
+        rig.write(GLOBAL_CONTROL, 1 << 33 | 1);
+        (0..2).for_each(|_| overflow_after(&mut rig, 10, counter));
+        rig.write(other_control.0, other_control.1);
+        assert_eq!(rig.interrupts, 1);
+        rig.write(own_control, 0);
+        assert_eq!(rig.interrupts, 2);
+    }
+}
+
+#[test]
+fn a_period_is_reported_only_below_the_shortest() {
+    for (period, incidents) in [(50_000, vec![]), (49_999, vec![Cause::SamplingTooFast])] {
+        let mut rig = Rig::intel("");
+        rig.write(SELECT, CYCLES);
+        for _ in 0..110 {
+            rig.write(VALUE, WRAP - period);
+            rig.host.sleep(1000 * MICROSECOND);
+            rig.run(Place::GuestUser, 50_000);
+        }
+        assert_eq!((rig.interrupts, rig.incidents()), (110, incidents));
+    }
+}
+
+#[test]
+fn a_masked_interrupt_is_offered_ever_less_often_and_then_dropped() {
+    let mut rig = Rig::intel("");
+    rig.write(SELECT, 0xc4 | USR | EN | INT);
+    for _ in 0..2 {
+        rig.write(VALUE, WRAP - 10);
+        rig.host.run(Place::GuestUser, 10);
+        rig.host.take_signal();
+        rig.pmu.wake();
+        let offer = || {
+            rig.pmu.deliver_interrupt(|| Ok::<_, ()>(false)).unwrap();
+            time_to_signal(&rig)
+        };
+        let waits = Vec::from_iter(std::iter::from_fn(offer).take(20));
+        assert_eq!((&waits[..4], waits.len()), (&[25, 25, 50, 100][..], 13));
+    }
+}
+
+#[test]
+fn a_distant_overflow_interrupts_on_time() {
+    let mut rig = Rig::intel("");
+    rig.write(VALUE, WRAP - (1 << 41));
+    rig.write(SELECT, 0xc4 | USR | EN | INT);
+    rig.run(Place::GuestUser, 1 << 41);
+    assert_eq!(rig.interrupts, 1);
+}
+
+/// Periods of 1000 end at 1000 and 2000. Returns the period that is set at a reload `skid` after the
+/// first, if the host's next wake-up is `lateness` after the second.
+fn reload(skid: u64, lateness: u64) -> Option<u64> {
+    let mut wakeups = Wakeups::new(0);
+    wakeups.request(0, 1000, 1, false);
+    wakeups.restart(0, 2000 + lateness);
+    wakeups.request(1000 + skid, 1000 - skid, 1, false)
+}
+
+#[test]
+fn a_prompt_reload_may_be_a_quarter_of_a_period_late_and_any_other_not_at_all() {
+    assert_eq!([250, 251].map(|late| reload(125, late)), [None, Some(1000)]);
+    assert_eq!([0, 1].map(|late| reload(126, late)), [None, Some(874)]);
+}
