@@ -7,6 +7,7 @@
 use std::io;
 use std::time::Duration;
 
+use super::rate_limit::RateLimit;
 use super::wakeups::Wakeups;
 use crate::backend::{Backend, FAR_PERIOD, HostEvent, Request, Scope, Source};
 use crate::incident::{Cause, IncidentLog};
@@ -81,6 +82,7 @@ pub(super) struct HostEvents {
     /// The time and the value of `uses` at the last patrol, while patrols are on.
     last_patrol: Option<(Duration, u64)>,
     short_of_counters: bool,
+    rate_limit: RateLimit,
 }
 
 impl HostEvents {
@@ -94,6 +96,7 @@ impl HostEvents {
             uses: 0,
             last_patrol: None,
             short_of_counters: false,
+            rate_limit: RateLimit::default(),
         }
     }
 
@@ -154,17 +157,36 @@ impl HostEvents {
 
     /// Has the thread woken `distance` events after the last drain, or `floor` if that is more.
     pub fn wake_after(&mut self, tap: &Tap, distance: u64, floor: u64) -> io::Result<()> {
+        if self.rate_limit.is_reached() {
+            return Ok(());
+        }
+        let jitters = self.entries[tap.index].request.scope.includes_host();
+        // Each event that counts the host also counts the handling of the others' overflows.
+        let floor = match jitters && distance < floor * MOST_OPEN as u64 {
+            true => floor * (1 + self.others_that_sample_the_host(tap)),
+            false => floor,
+        };
         let entry = &mut self.entries[tap.index];
-        let jitters = entry.request.scope.includes_host();
         match entry.wakeups.request(tap.count, distance, floor, jitters) {
             Some(period) => entry.set_period(tap.count, period),
             None => Ok(()),
         }
     }
 
+    fn others_that_sample_the_host(&self, tap: &Tap) -> u64 {
+        let samples = |&(index, entry): &(usize, &Entry)| {
+            index != tap.index
+                && entry.state == State::Tapped
+                && entry.request.scope.includes_host()
+                && entry.wakeups.are_near()
+        };
+        self.entries.iter().enumerate().filter(samples).count() as u64
+    }
+
     /// Silences events that nobody is waiting for, and patrols when that is due. Afterwards every
     /// running counter must ask for its wake-up again.
     pub fn after_wakeup(&mut self) {
+        let mut overflows = 0;
         for entry in &mut self.entries {
             if entry.state == State::Disabled {
                 continue;
@@ -176,17 +198,33 @@ impl HostEvents {
             }
             if entry.wakeups.are_near() || throttled {
                 let count = entry.event.read().count;
-                if entry.wakeups.are_unwanted(count) || throttled {
+                overflows += u32::from(entry.wakeups.has_fired(count));
+                if entry.wakeups.are_unwanted() || throttled {
                     let _ = entry.set_period(count, FAR_PERIOD);
                 }
             }
         }
-        if let Some((then, uses)) = self.last_patrol {
-            let now = self.backend.now();
-            if now >= then + PATROL_INTERVAL / 2 {
-                self.patrol(now, uses);
+        let now = self.backend.now();
+        if let Some(rest) = self.rate_limit.note(now, overflows) {
+            self.silence_for(rest);
+        }
+        if let Some((then, uses)) = self.last_patrol
+            && now >= then + PATROL_INTERVAL / 2
+        {
+            self.patrol(now, uses);
+        }
+    }
+
+    #[cold]
+    fn silence_for(&mut self, rest: Duration) {
+        for entry in &mut self.entries {
+            if entry.wakeups.are_near() {
+                let count = entry.event.read().count;
+                let _ = entry.set_period(count, FAR_PERIOD);
             }
         }
+        self.backend.wake_after(rest);
+        self.incidents.report(Cause::SamplingTooFast);
     }
 
     /// Gives the host back the counters of events that have been idle since the last patrol.

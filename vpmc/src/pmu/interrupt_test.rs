@@ -200,3 +200,42 @@ fn amd_keeps_an_overflow_status_only_with_the_global_registers() {
         assert_eq!(serde_json::json!(rig.pmu.save())["global_status"], status);
     }
 }
+
+#[test]
+fn a_flood_of_overflows_is_slowed_and_reported_and_changes_no_count() {
+    const ROUNDS: u64 = 2000;
+    let mut rig = Rig::intel("");
+    rig.write(SELECT + 1, BRANCHES);
+    rig.write(VALUE, WRAP - 10);
+    rig.write(SELECT, BRANCHES | INT);
+    let handle_overflows = |rig: &mut Rig| {
+        for _ in 0..ROUNDS {
+            let before = rig.interrupts;
+            rig.run(Place::GuestUser, 10);
+            if rig.interrupts > before {
+                rig.write(VALUE, WRAP - 10);
+            }
+        }
+    };
+    handle_overflows(&mut rig);
+    assert_eq!(rig.interrupts, 500);
+    assert_eq!(rig.incidents(), [Cause::SamplingTooFast]);
+
+    rig.host.sleep(Duration::from_millis(10));
+    rig.enter();
+    assert_eq!(rig.interrupts, 501);
+    rig.write(VALUE, WRAP - 10);
+    handle_overflows(&mut rig);
+    assert_eq!(rig.interrupts, 1001);
+    assert_eq!(rig.read(VALUE + 1), 2 * ROUNDS * 10);
+}
+
+#[test]
+fn idle_wakeups_are_no_flood() {
+    let mut rig = Rig::intel("");
+    rig.write(VALUE, WRAP - 10);
+    rig.write(SELECT, BRANCHES | INT);
+    (0..10_000).for_each(|_| rig.pmu.wake());
+    rig.run(Place::GuestUser, 10);
+    assert_eq!((rig.interrupts, rig.incidents()), (1, vec![]));
+}

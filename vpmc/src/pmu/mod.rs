@@ -10,6 +10,7 @@ mod counter;
 mod host_events;
 mod inspect;
 mod interrupt;
+mod rate_limit;
 mod state;
 mod wakeups;
 

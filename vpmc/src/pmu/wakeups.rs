@@ -49,9 +49,15 @@ impl Wakeups {
         self.period < NEAR
     }
 
-    /// The first wake-up is the overflow itself, which the guest has yet to answer.
-    pub fn are_unwanted(&mut self, count: u64) -> bool {
+    /// Whether the event has come to a wake-up since it was last looked at.
+    pub fn has_fired(&mut self, count: u64) -> bool {
+        let fired = count >= self.next;
         self.catch_up(count);
+        fired
+    }
+
+    /// The first wake-up is the overflow itself, which the guest has yet to answer.
+    pub fn are_unwanted(&self) -> bool {
         self.unclaimed > 1
     }
 
