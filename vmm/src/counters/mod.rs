@@ -1,6 +1,7 @@
 //! All that ties the counter emulator to KVM: the MSR filter, the RDPMC trap and the interrupt.
 
 mod filter;
+mod forecast;
 mod interrupt;
 mod patches;
 mod preflight;

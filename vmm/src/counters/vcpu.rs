@@ -8,6 +8,7 @@ use kvm_ioctls::{SyncReg, VcpuFd};
 use vpmc::{Access, RDPMC_OPERANDS, Vendor, VirtualPmu};
 
 use super::VmCounters;
+use super::forecast::{Exit, Forecast};
 use super::interrupt::OverflowInterrupt;
 use super::patches::{Patches, Unpatchable};
 use super::rdpmc::{self, Fault};
@@ -26,6 +27,7 @@ pub struct VcpuCounters {
     shared: Arc<VmCounters>,
     ram: GuestRam,
     interrupt: OverflowInterrupt,
+    forecast: Forecast,
     /// A copy of the VM's, so that an access takes no lock. A miss refreshes it.
     patches: Patches,
     /// In ticks of the time-stamp counter, which costs a fifth of what the clock does to read.
@@ -35,20 +37,15 @@ pub struct VcpuCounters {
 
 impl VcpuCounters {
     /// Call this on the vCPU's own thread.
-    pub fn new(
-        shared: Arc<VmCounters>,
-        ram: GuestRam,
-        vcpu: &mut VcpuFd,
-        index: u8,
-    ) -> Result<Self> {
+    pub fn new(shared: Arc<VmCounters>, ram: GuestRam, vcpu: &VcpuFd, index: u8) -> Result<Self> {
         let tsc_khz = NonZeroU32::new(vcpu.get_tsc_khz().unwrap_or(0))
             .context("KVM does not know the rate of this host's time-stamp counter")?;
         let pmu = VirtualPmu::new(&shared.plan, KICK_SIGNAL as i32, tsc_khz)
             .context("cannot set up the counters")?;
-        vcpu.set_sync_valid_reg(SyncReg::Register);
         Ok(Self {
             pmu,
             interrupt: OverflowInterrupt::new(index, shared.plan.identity.vendor == Vendor::Intel)?,
+            forecast: Forecast::new(),
             shared,
             ram,
             patches: Patches::default(),
@@ -57,13 +54,14 @@ impl VcpuCounters {
         })
     }
 
-    pub fn read_msr(&mut self, vcpu: &mut VcpuFd, msr: u32) {
+    pub fn read_msr(&mut self, vcpu: &mut VcpuFd, msr: u32) -> Result<()> {
         let value = if RDPMC_OPERANDS
             .iter()
             .any(|operands| operands.contains(&msr))
         {
             // Anywhere but at a rewritten RDPMC, this is an MSR that the guest does not have.
-            let is_rdpmc = self.is_rewritten(vcpu.sync_regs_mut().regs.rip);
+            let site = self.forecast.registers(vcpu)?.rip;
+            let is_rdpmc = self.is_rewritten(site);
             is_rdpmc.then(|| self.pmu.rdpmc(msr, 0)).flatten()
         } else if let Access::Done(value) = self.pmu.read_msr(msr) {
             Some(value)
@@ -71,6 +69,8 @@ impl VcpuCounters {
             None
         };
         kvm::answer_msr_exit(vcpu, value);
+        self.forecast.advance(vcpu, Exit::Read(msr));
+        Ok(())
     }
 
     pub fn write_msr(&mut self, vcpu: &mut VcpuFd, msr: u32, value: u64) -> Result<()> {
@@ -84,14 +84,15 @@ impl VcpuCounters {
         }
         let accepted = self.pmu.write_msr(msr, value) == Access::Done(());
         kvm::answer_msr_exit(vcpu, accepted.then_some(value));
+        self.forecast.advance(vcpu, Exit::Write(msr));
         Ok(())
     }
 
     /// Handles a write to the trap's port. One that is not the trap is ignored.
     #[inline(never)]
     pub fn trap(&mut self, vcpu: &mut VcpuFd) -> Result<()> {
-        let mut special = vcpu.get_sregs()?;
-        let mut registers = vcpu.sync_regs_mut().regs;
+        let mut special = Forecast::special(vcpu)?;
+        let mut registers = self.forecast.registers(vcpu)?;
         if self.patches.handler_at(registers.rip).is_none() {
             self.refresh_patches();
         }
@@ -120,6 +121,8 @@ impl VcpuCounters {
                     lock(&self.shared.patches).rewrite(&space, handler.address, site);
                 }
                 if fault.unwind(value, &mut registers, &mut special) {
+                    // A program's RDPMC, unlike the kernel's, will trap again.
+                    self.forecast.expect_special();
                     vcpu.sync_regs_mut().sregs = special;
                     vcpu.set_sync_dirty_reg(SyncReg::SystemRegister);
                 }
@@ -134,6 +137,7 @@ impl VcpuCounters {
         }
         vcpu.sync_regs_mut().regs = registers;
         vcpu.set_sync_dirty_reg(SyncReg::Register);
+        self.forecast.advance(vcpu, Exit::Trap);
         Ok(())
     }
 

@@ -35,7 +35,7 @@ impl Vcpu {
         let _pinned = Pinned::to(&board.host_cpus)?;
         let mut vcpu = Kickable::new(self.fd);
         let mut counters = (self.counters)
-            .map(|shared| VcpuCounters::new(shared, board.ram.clone(), &mut vcpu, self.index))
+            .map(|shared| VcpuCounters::new(shared, board.ram.clone(), &vcpu, self.index))
             .transpose()?;
         let mut post = Post::default();
         // An order may have come before this thread could be kicked.
@@ -137,7 +137,7 @@ fn run_once(
         (VcpuExit::X86Rdmsr(access), Some(counters)) => {
             post.returns.counter_registers += 1;
             let msr = access.index;
-            counters.read_msr(vcpu, msr);
+            counters.read_msr(vcpu, msr)?;
         }
         (VcpuExit::X86Wrmsr(access), Some(counters)) => {
             post.returns.counter_registers += 1;
