@@ -26,7 +26,7 @@ use crate::share::{Access, Share};
 
 /// These come before the user's own, which win. Mitigations and all else that shapes a measurement
 /// stay as the distribution has them.
-pub const KERNEL_ARGS: [&str; 5] = [
+pub const KERNEL_ARGS: [&str; 4] = [
     // The watchdog would hold a counter.
     "nmi_watchdog=0",
     // There is no PCI bus to probe.
@@ -34,8 +34,6 @@ pub const KERNEL_ARGS: [&str; 5] = [
     // The self-tests of the kernel's ciphers, and of an entropy source that only FIPS mode uses.
     "cryptomgr.notests",
     "initcall_blacklist=jent_mod_init",
-    // Protecting the kernel's data ends with an audit of every page table.
-    "rodata=off",
 ];
 
 #[derive(clap::Args)]
