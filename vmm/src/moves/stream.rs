@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{GuestAddress, GuestMemory};
 
 use super::Manifest;
 use super::pages::{self, PAGE};
@@ -129,7 +129,7 @@ impl<R: Read, W: Write> Stream<R, W> {
             taken += 1;
             // The guest may be writing, so the checksum and the peer must both get one copy.
             let (label, page) = self.buffer[end..][..8 + PAGE].split_at_mut(8);
-            ram.read_slice(page, GuestAddress(address))?;
+            ram.get_slice(GuestAddress(address), PAGE)?.copy_to(page);
             let (flag, length) = match (pages::is_zero(page), has_nothing) {
                 (true, true) => continue,
                 (true, false) => (ZERO_PAGE, 8),
@@ -221,9 +221,10 @@ fn store_pages(mut payload: &[u8], ram: &GuestRam) -> Result<()> {
             _ => bail!(malformed),
         };
         let address = label & !ZERO_PAGE;
-        (ram.write_slice(page, GuestAddress(address)).ok()).with_context(|| {
+        let place = (ram.get_slice(GuestAddress(address), PAGE).ok()).with_context(|| {
             format!("the stream has a page at {address:#x}, outside the guest's memory")
         })?;
+        place.copy_from(page);
     }
     Ok(())
 }

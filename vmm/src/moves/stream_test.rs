@@ -1,3 +1,5 @@
+use vm_memory::Bytes;
+
 use super::*;
 use crate::memory::{self, MIB};
 use crate::moves::pages::PageSet;
