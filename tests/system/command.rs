@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use system_tests::{Output, Results, Session, debian_kernel, root, run};
 
+use crate::common;
+
 const KERNELS: [&str; 4] = ["6.12", "6.1", "6.12-cloud", "6.1-cloud"];
 /// Each way to install, and the kernels that it is tried with.
 const INSTALLS: [(&str, [&str; 2]); 2] = [
@@ -33,6 +35,7 @@ fn session(name: &str) -> Session {
 
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let mut session = session("command");
+    session.step("watch-refusals", common::WATCH_REFUSALS);
     session.step("stat", "as_user pmcvm run -- perf stat ./app");
     session.step(
         "record",
@@ -54,12 +57,14 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "timeout",
             "quick --timeout 20 -- sh -c 'echo began; sleep 1000'",
         ),
+        ("stopped", "stopped_early"),
         ("bulk", "bulk_data"),
         ("closed-pipe", "closed_pipe"),
         ("terminal", "shell_on_a_terminal"),
         ("unreadable-kernel", "unreadable_kernel"),
         ("missing-module", "missing_module"),
         ("private-directory", "(cd /run && quick -- true)"),
+        ("refusals", common::REFUSALS),
     ] {
         session.step(name, commands);
     }
@@ -210,6 +215,7 @@ fn root_in_the_guest_changes_nothing_outside_rw() {
         "refused by the server: 8 of 8\n",
         "the share has no proc sys dev run\n",
         "outside is unchanged\n",
+        "every change works: a c e f a\n",
         "kept: written\n",
         "output reopened\n",
     ]);
@@ -227,6 +233,17 @@ fn exit_statuses_are_those_of_a_shell() {
         .exits(127)
         .says(&["no-such-program: command not found"]);
     RESULTS.step("timeout").exits(124).prints(&["began"]);
+}
+
+#[test]
+fn a_guest_on_the_hosts_files_cannot_be_saved_and_stopping_it_has_its_own_status() {
+    let said = ["cannot be saved or moved", "stopped before the command"];
+    RESULTS.step("stopped").exits(123).says(&said);
+}
+
+#[test]
+fn the_seccomp_filter_refuses_nothing_that_a_command_needs() {
+    common::assert_nothing_needed_was_refused(&RESULTS.step("refusals"));
 }
 
 #[test]

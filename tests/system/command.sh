@@ -98,6 +98,9 @@ confinement() (
       echo x >$way/file; touch $way/new; ln $way/file rw/twin && echo x >>rw/twin
     done 2>/dev/null
     echo output reopened >/dev/stdout
+    (set -e; cd rw; mkdir d; touch -d @1 d/a; chmod 600 d/a; chown 1 d/a; ln d/a d/b; ln -s a d/c; mv d/b d/e
+      mkfifo d/f; fallocate -l 9 d/a; truncate -s 1 d/a; sync d d/a; stat -f . >/dev/null
+      echo every change works: $(ls d) $(readlink d/c); rm -r d)
     echo written >rw/kept' || exit
   [ "$before" = "$(survey)" ] && echo outside is unchanged
   echo "kept: $(cat rw/kept)"
@@ -107,6 +110,14 @@ forwarded_signal() {
   HOME=/run pmcvm run --kernel /opt/6.1-cloud/vmlinuz --rw . -- \
     sh -c 'trap "echo got USR1; touch trapped" USR1; touch listening; while :; do sleep 1; done' &
   wait_for listening && kill -USR1 $! && wait_for trapped && kill $!
+  wait $!
+}
+
+# Tries to save the VM, and then stops it under its command.
+stopped_early() {
+  quick --name early --rw . -- sh -c 'touch working; sleep 1000' &
+  wait_for working && pmcvm snapshot early /run/early.snap
+  pmcvm stop early
   wait $!
 }
 

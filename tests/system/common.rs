@@ -77,3 +77,20 @@ pub fn assert_rdpmc(probe: &Output) {
         "{probe}"
     );
 }
+
+/// From here on the lab's kernel records each system call that a seccomp filter refuses.
+pub const WATCH_REFUSALS: &str = "\
+(cd /sys/kernel/tracing/events/raw_syscalls/sys_exit; echo 'ret == -38' >filter; echo 1 >enable)";
+pub const REFUSALS: &str = "grep 'NR ' /sys/kernel/tracing/trace";
+
+/// For a step that ran [`REFUSALS`]. A refusal whose error is ignored would show nowhere else.
+#[track_caller]
+pub fn assert_nothing_needed_was_refused(refusals: &Output) {
+    // The C library tries clone3 first, and a VM's main thread tries to remove its socket at the end.
+    let is_expected = |line: &&str| {
+        let is_main = line.trim_start().starts_with("pmcvm-") || line.contains("<...>");
+        line.contains("NR 435 ") || is_main && (line.contains("NR 41 ") || line.contains("NR 257 "))
+    };
+    let (expected, others): (Vec<_>, Vec<_>) = refusals.stdout.lines().partition(is_expected);
+    assert!(!expected.is_empty() && others.is_empty(), "{others:#?}");
+}

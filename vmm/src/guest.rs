@@ -21,6 +21,7 @@ use crate::devices::virtio::{Block, Device};
 use crate::disk::Disk;
 use crate::kernel::{KernelFile, initramfs, unpacked};
 use crate::machine::{Machine, Outcome};
+use crate::sandbox::Reach;
 
 pub struct Guest {
     kernel: Kernel,
@@ -29,6 +30,8 @@ pub struct Guest {
     devices: Vec<Box<dyn Device>>,
     session: Option<Session>,
     pub disks: Vec<Arc<Disk>>,
+    /// What its devices need of the host's files once it runs.
+    pub reach: Reach,
 }
 
 impl Guest {
@@ -41,6 +44,7 @@ impl Guest {
             devices: Vec::new(),
             session: None,
             disks: Vec::new(),
+            reach: Reach::NoFiles,
         };
         for (number, disk) in config.disks.iter().enumerate() {
             let disk = Arc::new(Disk::open(&disk.path)?);
@@ -90,6 +94,10 @@ impl Guest {
             devices: prepared.devices,
             session: Some(prepared.session),
             disks: self.disks,
+            reach: match request.writable.is_empty() {
+                true => Reach::ReadFiles,
+                false => Reach::WriteFiles,
+            },
         })
     }
 

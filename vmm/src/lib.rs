@@ -25,6 +25,7 @@ mod machine;
 mod memory;
 mod moves;
 mod paging;
+mod sandbox;
 mod segment;
 mod selftest;
 mod share;

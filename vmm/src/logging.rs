@@ -52,10 +52,6 @@ pub fn divert(pipe: Option<PipeWriter>) -> Option<PipeWriter> {
     std::mem::replace(&mut lock(&DIVERSION), pipe)
 }
 
-pub fn is_diverted() -> bool {
-    lock(&DIVERSION).is_some()
-}
-
 /// Installs the logger. `PMCVM_LOG` names the level, which is `info` by default.
 pub fn init() {
     let level = std::env::var("PMCVM_LOG")

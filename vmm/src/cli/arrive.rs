@@ -21,6 +21,7 @@ use crate::moves::arrival::{self, Allowed};
 use crate::moves::receive::Receiver;
 use crate::moves::snapshot::Snapshot;
 use crate::moves::{Manifest, Vm};
+use crate::sandbox::{self, Reach};
 
 /// Run a VM from a snapshot
 #[derive(clap::Args)]
@@ -91,8 +92,9 @@ pub fn restore(args: &Restore) -> Result<ExitCode> {
         let arrival = Arrival::new(snapshot.manifest.clone(), &args.common, &allowed, None)?;
         arrival.run(launched.clone(), move |server, listen| {
             server.with_vm(Some(State::Arriving), |vm| {
-                listen()?;
                 snapshot.restore(&folder, vm, trust_disks)?;
+                listen()?;
+                vm.resume()?;
                 launched.report_start(&vm.manifest.name);
                 Ok(())
             })
@@ -208,7 +210,7 @@ impl Arrival {
     }
 
     /// `fill` gives the VM its memory and state, on a thread of its own so that signals still work.
-    /// It is also given a function that opens the control socket.
+    /// It is also given a function that opens the control socket, after which no path can be used.
     fn run(
         self,
         launched: Launched,
@@ -227,10 +229,17 @@ impl Arrival {
         }
         machine.subscribe(console::Input::new(port, machine.ending().clone())?);
         let (directory, name) = (claim.directory.clone(), claim.name.clone());
+        if launched.confined {
+            machine.confine_to(Reach::Sockets);
+        }
         machine.on_start(move |remote| {
             let server = Server::new(Vm::new(remote, manifest, disks, false), launched.log);
             fill(&server, &|| {
-                server.listen(directory.claim(&name, name_comes_from)?)
+                let listener = directory.claim(&name, name_comes_from);
+                if launched.confined {
+                    sandbox::confine(Reach::NoFiles)?;
+                }
+                server.listen(listener?)
             })
         });
         machine.run()

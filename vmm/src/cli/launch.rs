@@ -1,6 +1,6 @@
 //! What the verbs that start a VM share: `--detach`, `--log`, `--timeout` and the exit status.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -32,6 +32,9 @@ pub struct Args {
     /// Append the guest's output to this file, and with --detach our own messages too
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    /// Leave the VM's process without its system-call filter
+    #[arg(long)]
+    no_seccomp: bool,
 }
 
 /// The process in which a VM runs.
@@ -39,6 +42,8 @@ pub struct Args {
 pub struct Launched {
     /// Where messages go if it is detached.
     pub log: Option<PathBuf>,
+    /// Whether the VM is to run under a seccomp filter.
+    pub confined: bool,
 }
 
 impl Launched {
@@ -58,9 +63,13 @@ impl Args {
         vm: impl FnOnce(Launched) -> Result<Outcome>,
     ) -> Result<ExitCode> {
         let log = self.log.as_deref().map(append_to).transpose()?;
+        let confined = !self.no_seccomp;
         if !(detach || self.detach) {
             log.map(unistd::dup2_stdout).transpose()?;
-            return exit_status(vm(Launched { log: None })?);
+            return exit_status(vm(Launched {
+                log: None,
+                confined,
+            })?);
         }
 
         let directory = Directory::open()?;
@@ -73,21 +82,22 @@ impl Args {
         }
         drop(messages);
         unistd::setsid()?;
-        // A warning about a count must not be lost for want of --log.
-        let spare = (directory.path()).join(format!("{}.log", std::process::id()));
-        let path = std::path::absolute(self.log.as_ref().unwrap_or(&spare))?;
         let nothing = File::options().read(true).write(true).open("/dev/null")?;
         unistd::dup2_stdin(&nothing)?;
         unistd::dup2_stdout(log.as_ref().unwrap_or(&nothing))?;
-        unistd::dup2_stderr(log.map_or_else(|| append_to(&spare), Ok)?)?;
+        // A warning about a count must not be lost for want of --log.
+        let (path, messages) = match self.log.as_ref().zip(log) {
+            Some((path, file)) => (std::path::absolute(path)?, file),
+            None => directory.spare_log()?,
+        };
+        unistd::dup2_stderr(messages)?;
         logging::divert(Some(starter));
 
-        let status = vm(Launched { log: Some(path) }).and_then(exit_status);
-        let has_more_to_say = status.is_err() && !logging::is_diverted();
-        if !has_more_to_say && spare.metadata().is_ok_and(|file| file.len() == 0) {
-            let _ = fs::remove_file(spare);
-        }
-        status
+        vm(Launched {
+            log: Some(path),
+            confined,
+        })
+        .and_then(exit_status)
     }
 }
 

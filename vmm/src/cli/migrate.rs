@@ -89,9 +89,12 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
         Err(error) if error.is::<Incompatible>() => (Summary::default(), Some(error.to_string())),
         Err(error) => return Err(error),
     };
-    vm.wait_for_exit();
-
     let compatible = reason.is_none();
+    match compatible && !args.dry_run {
+        true => vm.wait_for_exit(&args.name),
+        false => vm.finish(),
+    }
+
     if let Some(reason) = &reason {
         log::error!("{reason}");
     }

@@ -115,6 +115,10 @@ pub fn main() -> ExitCode {
         Some(verb) if GUEST_STATUS_VERBS.iter().any(|name| verb == *name) => GUEST_VERB_FAILURE,
         _ => FAILURE,
     };
+    if let Err(error) = crate::sandbox::refuse_borrowed_identity() {
+        log::error!("{error}");
+        return ExitCode::from(failure);
+    }
     match Cli::try_parse() {
         Ok(cli) => cli.verb.execute().unwrap_or_else(|error| {
             log::error!("{error:#}");

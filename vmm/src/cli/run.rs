@@ -80,6 +80,9 @@ pub fn run(
         timeout,
     };
     let mut machine = Machine::new(&kvm, blueprint)?;
+    if launched.confined {
+        machine.confine_to(guest.reach);
+    }
 
     let directory = Directory::open().inspect_err(|error| {
         log::warn!("`pmcvm list` and its kin cannot reach this VM: {error:#}");

@@ -46,8 +46,10 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
     if args.stop {
         (vm.confirm().and_then(|()| vm.next_reply()))
             .context("the snapshot is complete, but the VM was not stopped")?;
+        vm.wait_for_exit(&args.name);
+    } else {
+        vm.finish();
     }
-    vm.wait_for_exit();
 
     let (name, folder) = (&args.name, args.folder.display().to_string());
     if args.json {

@@ -49,6 +49,9 @@ fn row(vm: Status) -> [String; 7] {
 pub fn tell(args: &Named, request: &Request) -> Result<ExitCode> {
     let mut vm = Client::connect(&args.name)?;
     vm.ask(request, &[])?;
-    vm.wait_for_exit();
+    match request {
+        Request::Stop => vm.wait_for_exit(&args.name),
+        _ => vm.finish(),
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -79,9 +79,18 @@ impl Client {
         Ok(self.0.get_mut().write_all(b"\n")?)
     }
 
-    /// The VM holds the connection open until its process is gone.
-    pub fn wait_for_exit(mut self) {
+    /// Waits for the VM to finish the request.
+    pub fn finish(mut self) {
         let _ = io::copy(&mut self.0, &mut io::sink());
+    }
+
+    /// For a request that ends the VM, which holds the connection open until its process is gone.
+    pub fn wait_for_exit(self, name: &str) {
+        let pid = directory::peer(self.0.get_ref());
+        self.finish();
+        if let (Ok(directory), Ok(pid)) = (Directory::open(), pid) {
+            directory.release(name, pid);
+        }
     }
 
     /// From now on Ctrl-C asks the VM to call off the request, and its answer is still read.
@@ -105,6 +114,7 @@ impl Client {
 /// This user's VMs, by name.
 pub fn list() -> Result<Vec<Status>> {
     let (directory, mut vms) = (Directory::open()?, Vec::new());
+    directory.sweep()?;
     for socket in directory.sockets()? {
         let Some(connection) = directory.connect_to(&socket)? else {
             continue;

@@ -1,8 +1,10 @@
 //! The folder with one socket for each of a user's VMs. A VM's name is its claim on a socket.
+//!
+//! A VM under its seccomp filter can remove no file, so the commands tidy up after it.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -11,6 +13,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::geteuid;
 
 const SUFFIX: &str = "sock";
+const LOG_SUFFIX: &str = "log";
 /// A socket's whole path must fit in 107 bytes.
 const LONGEST_STEM: usize = 32;
 const LONGEST_NAME: usize = 255;
@@ -48,8 +51,49 @@ impl Directory {
         Ok(Self(path))
     }
 
-    pub fn path(&self) -> &Path {
-        &self.0
+    /// Makes the file for the messages of this process, if it is detached and has no `--log`.
+    pub fn spare_log(&self) -> Result<(PathBuf, File)> {
+        let (path, _alone) = (self.log_of(std::process::id()), self.lock()?);
+        let file = (File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(&path))
+        .with_context(|| format!("cannot open the log {}", path.display()))?;
+        // The lock says that it is in use.
+        file.lock_shared()?;
+        Ok((path, file))
+    }
+
+    fn log_of(&self, pid: u32) -> PathBuf {
+        self.0.join(format!("{pid}.{LOG_SUFFIX}"))
+    }
+
+    /// Removes the sockets and the empty logs of VMs that have ended.
+    pub fn sweep(&self) -> Result<()> {
+        let _alone = self.lock()?;
+        for socket in self.sockets()? {
+            let _ = connect_or_remove(&socket);
+        }
+        for log in self.files_ending(LOG_SUFFIX)? {
+            if File::open(&log).is_ok_and(|file| file.try_lock().is_ok()) {
+                remove_if_empty(&log);
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what a process leaves as it ends, unless another has taken its name.
+    pub(super) fn release(&self, name: &str, pid: u32) {
+        let (socket, _alone) = (self.socket(name), self.lock());
+        if let Ok(Some(holder)) = connect_or_remove(&socket)
+            && peer(&holder).is_ok_and(|holder| holder == pid)
+        {
+            let _ = fs::remove_file(socket);
+        }
+        if pid != std::process::id() {
+            remove_if_empty(&self.log_of(pid));
+        }
     }
 
     /// Any name gives a file of its own in the folder.
@@ -63,9 +107,13 @@ impl Directory {
     }
 
     pub(super) fn sockets(&self) -> io::Result<Vec<PathBuf>> {
+        self.files_ending(SUFFIX)
+    }
+
+    fn files_ending(&self, suffix: &str) -> io::Result<Vec<PathBuf>> {
         let mut paths = (fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())))
             .collect::<io::Result<Vec<_>>>()?;
-        paths.retain(|path| path.extension().is_some_and(|suffix| suffix == SUFFIX));
+        paths.retain(|path| path.extension().is_some_and(|found| found == suffix));
         Ok(paths)
     }
 
@@ -104,6 +152,7 @@ impl Directory {
 
     /// Takes a name that is free, or that the process `from` has.
     pub fn claim(&self, name: &str, from: Option<u32>) -> Result<UnixListener> {
+        self.sweep()?;
         let (socket, _alone) = (self.socket(name), self.lock()?);
         if self.holder_among(name, from)?.is_some() {
             fs::remove_file(&socket)?;
@@ -122,7 +171,7 @@ impl Directory {
     }
 }
 
-/// Removes a name's socket when it is dropped, unless another process has taken the name.
+/// Gives a name up when it is dropped, if the process is not confined by then.
 pub struct Claim {
     pub directory: Directory,
     pub name: String,
@@ -130,16 +179,17 @@ pub struct Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let (socket, _alone) = (self.directory.socket(&self.name), self.directory.lock());
-        if let Ok(Some(holder)) = connect_or_remove(&socket)
-            && peer(&holder).is_ok_and(|pid| pid == std::process::id())
-        {
-            let _ = fs::remove_file(socket);
-        }
+        self.directory.release(&self.name, std::process::id());
     }
 }
 
-/// A socket that nobody listens on was left by a VM that was killed.
+fn remove_if_empty(log: &Path) {
+    if log.metadata().is_ok_and(|file| file.len() == 0) {
+        let _ = fs::remove_file(log);
+    }
+}
+
+/// A socket that nobody listens on was left by a VM that has ended.
 fn connect_or_remove(socket: &Path) -> Result<Option<UnixStream>> {
     match UnixStream::connect(socket) {
         Ok(connection) => Ok(Some(connection)),

@@ -43,9 +43,24 @@ fn every_name_gets_a_socket_of_its_own_inside_the_folder() {
 #[test]
 fn a_folder_that_others_can_use_is_refused() {
     let (root, directory) = directory();
-    std::os::unix::fs::symlink(directory.path(), root.path().join("link")).unwrap();
+    std::os::unix::fs::symlink(&directory.0, root.path().join("link")).unwrap();
     assert!(Directory::at(root.path().join("link")).is_err());
-    fs::set_permissions(directory.path(), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::set_permissions(&directory.0, fs::Permissions::from_mode(0o755)).unwrap();
     let refusal = Directory::at(directory.0).err().unwrap().to_string();
     assert!(refusal.contains("mode 755"), "{refusal}");
+}
+
+#[test]
+fn a_sweep_removes_only_dead_sockets_and_empty_logs_that_nobody_holds() {
+    let (_root, directory) = directory();
+    let _live = directory.claim("live", None).unwrap();
+    let (own_log, _held) = directory.spare_log().unwrap();
+    drop(directory.claim("dead", None).unwrap());
+    fs::write(directory.log_of(1), "").unwrap();
+    fs::write(directory.log_of(2), "a warning").unwrap();
+
+    directory.sweep().unwrap();
+    assert_eq!(directory.sockets().unwrap(), [directory.socket("live")]);
+    let logs = [own_log, directory.log_of(1), directory.log_of(2)];
+    assert_eq!(logs.map(|log| log.exists()), [true, false, true]);
 }

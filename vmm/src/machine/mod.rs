@@ -12,6 +12,7 @@ mod vcpu;
 mod virtio;
 mod watchdog;
 
+use std::fs::File;
 use std::io::Write;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, Weak, mpsc};
@@ -44,6 +45,7 @@ use crate::devices::serial::{self, SerialPort};
 use crate::devices::{Bus, Stateful, power, shared, test_bench};
 use crate::kvm;
 use crate::memory::{self, MIB, layout};
+use crate::sandbox::{self, Reach};
 
 /// What firmware would have set: fast string operations (and, as at reset, no BTS or PEBS), and
 /// write-back memory.
@@ -80,6 +82,7 @@ pub struct Machine {
     starts_paused: bool,
     /// The host's rate, if KVM scales it to another.
     scales_tsc_from: Option<u32>,
+    reach: Option<Reach>,
     on_start: Option<Box<dyn FnOnce(Remote) -> Result<()> + Send>>,
 }
 
@@ -149,6 +152,7 @@ impl Machine {
             stateful: Vec::new(),
             starts_paused: known.is_some(),
             scales_tsc_from: None,
+            reach: None,
             on_start: None,
         })
     }
@@ -180,6 +184,11 @@ impl Machine {
     /// Has `work` done on a thread of its own once the vCPUs have theirs. Its failure ends the VM.
     pub fn on_start(&mut self, work: impl FnOnce(Remote) -> Result<()> + Send + 'static) {
         self.on_start = Some(Box::new(work));
+    }
+
+    /// Has the whole process put under a seccomp filter before the guest's first instruction.
+    pub fn confine_to(&mut self, reach: Reach) {
+        self.reach = Some(reach);
     }
 
     /// Has `subscriber` served on the main thread while the VM runs, and dropped when it ends.
@@ -239,12 +248,10 @@ impl Machine {
         let (alive, all_gone) = mpsc::channel::<()>();
         let counters = self.vcpus.first().and_then(|vcpu| vcpu.counters.clone());
         let mut threads = Vec::new();
-        // The first vCPU starts last, so that the guest does nothing if any thread cannot start.
-        for vcpu in self.vcpus.into_iter().rev() {
+        for vcpu in self.vcpus {
             let (orders, mailbox) = mpsc::channel();
-            if self.starts_paused {
-                let _ = orders.send(Order::Work(Box::new(|_| {})));
-            }
+            // It sets itself up, and then parks.
+            let _ = orders.send(Order::Work(Box::new(|_| {})));
             let (name, shared, alive) =
                 (format!("vcpu{}", vcpu.index), board.clone(), alive.clone());
             let thread = spawn(name, &board.ending, move || {
@@ -254,8 +261,14 @@ impl Machine {
             threads.extend(thread.map(|thread| (thread, orders)));
         }
         drop(alive);
-        threads.reverse();
         let crew = Arc::new(Crew(threads));
+        let page_map = File::open("/proc/self/pagemap").ok();
+        let ready = crew.on_each(|_| Ok(()));
+        if let Err(error) = ready.and_then(|_| self.reach.map_or(Ok(()), sandbox::confine)) {
+            board.ending.finish(Err(error));
+        } else if !self.starts_paused {
+            crew.resume();
+        }
         if let Some(work) = self.on_start.filter(|_| !board.ending.is_over()) {
             let remote = Remote {
                 vm: self.vm,
@@ -264,6 +277,7 @@ impl Machine {
                 crew: Arc::clone(&crew),
                 devices: self.stateful,
                 counters,
+                page_map,
                 paused_at: self.starts_paused.then(Default::default),
             };
             spawn("start".into(), &board.ending, move || work(remote));

@@ -5,6 +5,7 @@
 //! applied the registers that we changed and completed the instruction that exited, so no half-done
 //! exit is ever saved, and the path of an ordinary exit pays nothing.
 
+use std::fs::File;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
@@ -151,6 +152,8 @@ pub struct Remote {
     /// They end with the machine, whoever still has its remote.
     pub(super) devices: Vec<Weak<Mutex<dyn Stateful>>>,
     pub(super) counters: Option<Arc<VmCounters>>,
+    /// The kernel's table of our pages, opened while a path still can be.
+    pub(super) page_map: Option<File>,
     /// The time at which the guest stands, while it is paused.
     pub(super) paused_at: Option<Clocks>,
 }
@@ -162,6 +165,10 @@ impl Remote {
 
     pub fn ram(&self) -> &GuestRam {
         &self.ram
+    }
+
+    pub fn page_map(&self) -> Option<&File> {
+        self.page_map.as_ref()
     }
 
     pub fn ending(&self) -> &Ending {

@@ -11,7 +11,6 @@ pub mod send;
 pub mod snapshot;
 pub mod stream;
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -94,8 +93,6 @@ pub struct Vm {
     pub manifest: Manifest,
     disks: Vec<Arc<Disk>>,
     on_host_files: bool,
-    /// Opened at the start, so that a running VM need open nothing.
-    page_map: Option<File>,
 }
 
 impl Vm {
@@ -110,7 +107,6 @@ impl Vm {
             manifest,
             disks,
             on_host_files,
-            page_map: File::open("/proc/self/pagemap").ok(),
         }
     }
 

@@ -166,7 +166,7 @@ impl Sender<'_> {
     /// Returns the pages that have changed since they were sent.
     fn copy_while_running(&mut self, vm: &Vm, log: &DirtyLog, goal: Duration) -> Result<PageSet> {
         let (kvm, ram) = (vm.remote.vm(), vm.remote.ram());
-        let mut pending = PageSet::in_use(ram, vm.page_map.as_ref())?;
+        let mut pending = PageSet::in_use(ram, vm.remote.page_map())?;
         let (mut time_spent, mut pages_sent) = (Duration::ZERO, 0);
         loop {
             let (start, pages) = (Instant::now(), pending.len());

@@ -56,7 +56,7 @@ pub fn save(vm: &mut Vm, [mut state, memory]: [File; 2], stay_paused: bool) -> R
     vm.or_carry_on(|vm| {
         let machine = vm.remote.save()?;
         vm.flush_disks()?;
-        let in_use = PageSet::in_use(vm.remote.ram(), vm.page_map.as_ref())?;
+        let in_use = PageSet::in_use(vm.remote.ram(), vm.remote.page_map())?;
         let (memory_crc32, bytes) = (write_memory(vm.remote.ram(), &in_use, &memory))
             .context("cannot write the snapshot's memory")?;
         let contents = serde_json::to_value(Snapshot {
@@ -101,7 +101,7 @@ impl Snapshot {
         })
     }
 
-    /// Puts the snapshot in an empty VM, and runs it.
+    /// Puts the snapshot in an empty VM, and leaves it paused.
     pub fn restore(self, folder: &Path, vm: &mut Vm, disks_may_differ: bool) -> Result<()> {
         vm.lock_disks()?;
         for (number, disk) in vm.disks.iter().enumerate() {
@@ -116,8 +116,7 @@ impl Snapshot {
         let path = folder.join(MEMORY_FILE);
         read_memory(&path, vm.remote.ram(), self.memory_crc32)
             .with_context(|| path.display().to_string())?;
-        (vm.remote.restore(self.machine)).context("cannot take on the snapshot's state")?;
-        vm.resume()
+        (vm.remote.restore(self.machine)).context("cannot take on the snapshot's state")
     }
 }
 
