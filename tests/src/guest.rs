@@ -21,6 +21,11 @@ impl Guest {
         Self::with_kernel(debian_kernel(version).join("vmlinuz"))
     }
 
+    /// The same kernel as an ELF file, which boots much sooner and has no KASLR.
+    pub fn unpacked(version: &str) -> Self {
+        Self::with_kernel(run(Command::new(root().join("tests/guest/vmlinux")).arg(version)).into())
+    }
+
     pub fn with_kernel(kernel: PathBuf) -> Self {
         Self {
             kernel,

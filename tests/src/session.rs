@@ -8,8 +8,8 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::{Guest, IN_LAB, Output, PMCVM, root};
 
-/// Self-tests of ciphers take seconds under emulation.
-const KERNEL_ARGS: &str = "loglevel=1 cryptomgr.notests";
+/// Self-tests of ciphers and of an entropy source take seconds under emulation.
+const KERNEL_ARGS: &str = "loglevel=1 cryptomgr.notests initcall_blacklist=jent_mod_init";
 const LAB_TIME_LIMIT: &str = "1500";
 
 /// Its files are in `target/system-tests/NAME`, and stay there to be looked at.

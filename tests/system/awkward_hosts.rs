@@ -49,7 +49,7 @@ static SHARED: LazyLock<Results> = LazyLock::new(|| {
     let mut session = Session::in_lab("shared-counters", "--exact --skid 1000");
     let count = session.bare_command("count", COUNT);
     let three = session.bare_command("three", THREE_COUNTS);
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .without_kernel_symbols()
         .check("count", KNOWN_LOOP)
         .check("switches", SWITCHES)
@@ -96,7 +96,7 @@ static SHARED: LazyLock<Results> = LazyLock::new(|| {
 });
 
 static NO_COUNTERS: LazyLock<Results> = LazyLock::new(|| {
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .without_kernel_symbols()
         .check("count", "probe count spin 20000000 cycles instructions")
         .check(

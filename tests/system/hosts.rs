@@ -22,7 +22,7 @@ const PINNED_EVENTS: usize = 6;
 
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let pinned = ["branches:uD"; PINNED_EVENTS].join(",");
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .check(
             "driver",
             r"dmesg | sed -n 's/.*\.\.\. \(generic\|fixed\).*: *\([0-9]*\)$/\1=\2/p'",

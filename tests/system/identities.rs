@@ -13,7 +13,7 @@ const METEOR_LAKE: (&str, u32) = ("meteor-lake", 0x000a_06a4);
 const HASWELL: (&str, u32) = ("haswell", 0x0003_06f2);
 
 fn boot_as(session: &str, identities: &[(&str, u32)]) -> Results {
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .without_kernel_symbols()
         .check("model", "perf version; grep -m1 '^model' /proc/cpuinfo | tr -d '\\t ' | tr : =; ls /sys/bus/event_source/devices")
         .check("stat", "perf stat work spin 1000000")

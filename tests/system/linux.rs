@@ -37,7 +37,7 @@ kexec -l /next-kernel --initrd /next.img --append "$(cat /proc/cmdline) pti=on" 
 
 static SMP: LazyLock<Results> = LazyLock::new(|| {
     let topology = "(cd /sys/devices/system/cpu; cat online cpu1/topology/core_siblings_list cpu1/topology/thread_siblings_list)";
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .check("wander", "probe wander")
         .check("second", "taskset 2 probe rdpmc && taskset 2 probe step")
         .check("topology", topology)
@@ -57,7 +57,7 @@ static SMP: LazyLock<Results> = LazyLock::new(|| {
 static SINGLE: LazyLock<Results> = LazyLock::new(|| {
     install_packages(&["kexec-tools"]);
     let next = debian_kernel("6.1-cloud").join("vmlinuz");
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .with("kexec")
         .with(&format!("{}=/next-kernel", next.display()))
         .check(
@@ -86,7 +86,7 @@ static SINGLE: LazyLock<Results> = LazyLock::new(|| {
         &format!("{boot} {flags} | {NEIGHBOUR}\n(exit ${{PIPESTATUS[0]}})"),
     );
 
-    let guest = Guest::new("6.12-cloud")
+    let guest = Guest::unpacked("6.12-cloud")
         .check("off", KNOWN_LOOP)
         .check("input", "head -n 300 | md5sum")
         .then("echo c >/proc/sysrq-trigger");

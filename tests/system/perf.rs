@@ -1,9 +1,8 @@
 //! Stock perf in stock Linux, for each register model and each freeze mode.
 
-use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{Guest, IN_LAB, Output, Results, Session, assert_near, debian_kernel, run};
+use system_tests::{Guest, IN_LAB, Output, Results, Session, assert_near};
 
 use crate::common::{self, KNOWN_LOOP, assert_clean_log, assert_known_loop};
 
@@ -42,10 +41,10 @@ const INTEL: &str = "vpmc.model = \"intel\"";
 
 /// Every model with both kernels, and every mode twice.
 const BOOTS: [Boot; 6] = [
-    boot("auto-6.12", "6.12", "hybrid", "", "PMU driver"),
+    boot("auto-6.12", "6.12 bzImage", "hybrid", "", "PMU driver"),
     boot("amd-6.1", "6.1", "vcpu", AMD_V2, "version: 2"),
     boot("intel-6.12", "6.12", "guest", INTEL, "Intel PMU driver"),
-    boot("auto-6.1", "vmlinux", "guest", "", "PMU driver"),
+    boot("auto-6.1", "6.1", "guest", "", "PMU driver"),
     boot("amd-6.12", "6.12", "hybrid", AMD, "AMD PMU driver"),
     boot("intel-6.1", "6.1", "vcpu", INTEL, "Intel PMU driver"),
 ];
@@ -57,8 +56,8 @@ fn session(name: &str, boots: &[Boot]) -> Results {
     let mut session = Session::new(name);
     for boot in boots {
         let guest = match boot.kernel {
-            "vmlinux" => Guest::with_kernel(unpack_vmlinux(&session)),
-            version => Guest::new(version),
+            "6.12 bzImage" => Guest::new("6.12"),
+            version => Guest::unpacked(version),
         };
         let guest = guest
             .without_kernel_symbols()
@@ -88,21 +87,6 @@ fn session(name: &str, boots: &[Boot]) -> Results {
         session.guest(boot.name, &guest, &format!("$IN/{file}"));
     }
     session.run()
-}
-
-/// The ELF file inside Debian's 6.1, whose payload is an xz stream.
-fn unpack_vmlinux(session: &Session) -> std::path::PathBuf {
-    let packed = std::fs::read(debian_kernel("6.1").join("vmlinuz")).unwrap();
-    let start = packed
-        .windows(6)
-        .position(|magic| magic == b"\xfd7zXZ\0")
-        .unwrap();
-    let archive = session.input("vmlinux.img.xz");
-    std::fs::write(&archive, &packed[start..]).unwrap();
-    run(Command::new("xz")
-        .args(["--decompress", "--single-stream", "--keep"])
-        .arg(&archive));
-    session.input("vmlinux.img")
 }
 
 fn boots() -> impl Iterator<Item = (&'static Boot, Output)> {
