@@ -8,6 +8,7 @@ mod debuggers;
 mod differential;
 mod disks;
 mod endings;
+mod hostile;
 mod hosts;
 mod identities;
 mod linux;

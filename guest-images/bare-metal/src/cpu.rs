@@ -8,6 +8,7 @@ use crate::ports;
 const KERNEL_CODE: u64 = 0x08;
 const TASK_SELECTOR: u16 = 0x28;
 const NMI: usize = 2;
+const DOUBLE_FAULT: usize = 8;
 const GENERAL_PROTECTION: usize = 13;
 /// For an overflow interrupt in fixed mode.
 const OVERFLOW_VECTOR: usize = 32;
@@ -27,7 +28,7 @@ static mut GDT: [u64; 7] = [
 static mut IDT: [[u64; 2]; OVERFLOW_VECTOR + 1] = [[0; 2]; OVERFLOW_VECTOR + 1];
 static mut TASK_STATE: [u32; 26] = [0; 26];
 /// One for each handler, which keeps them off the red zone of compiled code.
-static mut HANDLER_STACKS: [[u128; 64]; 3] = [[0; 64]; 3];
+static mut HANDLER_STACKS: [[u128; 64]; 4] = [[0; 64]; 4];
 
 global_asm!(
     include_str!("cpu.s"),
@@ -50,6 +51,10 @@ unsafe extern "C" {
     pub fn do_user_rdpmc();
     pub fn do_spin();
     pub fn do_exits();
+    pub fn do_out();
+    pub fn do_forge();
+    pub fn do_forged_rdpmc();
+    static mut page_tables: [u64; 3 * 512];
 }
 
 #[repr(C, packed)]
@@ -62,8 +67,9 @@ pub fn set_up() {
     const APIC_ON: u64 = 0x1ff;
     const PIC_MASK_PORTS: [u16; 2] = [0x21, 0xa1];
 
-    let handlers: [(usize, Snippet); 3] = [
+    let handlers: [(usize, Snippet); 4] = [
         (NMI, on_nmi),
+        (DOUBLE_FAULT, on_fault),
         (GENERAL_PROTECTION, on_fault),
         (OVERFLOW_VECTOR, on_overflow_vector),
     ];
@@ -107,6 +113,22 @@ pub fn attempt(snippet: Snippet, in_ring_3: bool, rcx: u64, value: u64) -> Optio
         );
     }
     (faulted == 0).then_some(high << 32 | low)
+}
+
+/// The fault's gate, ring 3's segments, and the entries that map this program.
+pub fn table_words() -> [*mut u64; 8] {
+    let (gates, segments) = ((&raw mut IDT).cast::<u64>(), (&raw mut GDT).cast::<u64>());
+    let entries = (&raw mut page_tables).cast::<u64>();
+    [
+        gates.wrapping_add(2 * GENERAL_PROTECTION),
+        gates.wrapping_add(2 * GENERAL_PROTECTION + 1),
+        segments.wrapping_add(3),
+        segments.wrapping_add(4),
+        entries,
+        entries.wrapping_add(512),
+        entries.wrapping_add(1024),
+        entries.wrapping_add(1025),
+    ]
 }
 
 pub fn interrupts() -> u64 {

@@ -6,6 +6,7 @@
 
     .bss
     .balign 4096
+    .globl page_tables
 page_tables:
     .skip 6 * 4096
     .skip 65536
@@ -136,3 +137,16 @@ do_exits:
     jnz 1b
     mov %rdi, %rbx
     ret
+
+    .globl do_out, do_forge, do_forged_rdpmc
+do_out:                         # ring 3 may too: the task state's zeros serve as its port bitmap
+    mov %ecx, %edx
+    out %al, %dx
+    ret
+do_forge:
+    shl $32, %rdx
+    lea (%rdx, %rax), %rsp
+    jmp on_fault
+do_forged_rdpmc:
+    rdpmc
+    movabs %rax, 1 << 63        # faults in either ring, which leads back to the script

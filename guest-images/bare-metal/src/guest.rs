@@ -10,6 +10,7 @@
 mod cpu;
 #[path = "../../freestanding.rs"]
 mod freestanding;
+mod mischief;
 mod ports;
 mod script;
 

@@ -3,6 +3,7 @@
 use core::fmt::Write;
 
 use crate::cpu::{self, Snippet};
+use crate::mischief;
 use crate::ports::{self, Console};
 
 #[derive(Clone, Copy)]
@@ -19,6 +20,10 @@ enum Action {
     Exit,
     Halt,
     Crash,
+    Seed,
+    Scramble,
+    Forge,
+    Vandalise,
 }
 
 #[derive(Clone, Copy)]
@@ -58,6 +63,12 @@ impl Command {
             "exit" => (Action::Exit, 1),
             "halt" => (Action::Halt, 0),
             "crash" => (Action::Crash, 0),
+            "out" => (Action::Attempt(cpu::do_out, false), 1),
+            "user-out" => (Action::Attempt(cpu::do_out, true), 1),
+            "seed" => (Action::Seed, 1),
+            "scramble" => (Action::Scramble, 2),
+            "forge" => (Action::Forge, 0),
+            "vandalise" => (Action::Vandalise, 0),
             _ => return None,
         };
         let mut operands = [0; 2];
@@ -82,14 +93,15 @@ impl Command {
             Action::Interrupts => Answer::Value(cpu::interrupts()),
             Action::TimeStamp => Answer::Value(cpu::time_stamp()),
             Action::Wait => Answer::Value(ports::wait_for_byte().into()),
-            Action::AllowUserRdpmc => {
-                cpu::allow_user_rdpmc(first != 0);
-                Answer::None
-            }
             Action::Exit => ports::exit(first.to_le_bytes()[0]),
             Action::Halt => cpu::halt(),
             Action::Crash => cpu::triple_fault(),
-            Action::Repeat | Action::Print => Answer::None,
+            Action::AllowUserRdpmc => return cpu::allow_user_rdpmc(first != 0),
+            Action::Seed => return mischief::seed(first),
+            Action::Scramble => return mischief::scramble(first, second),
+            Action::Forge => return mischief::forge(),
+            Action::Vandalise => return mischief::vandalise(),
+            Action::Repeat | Action::Print => return,
         };
     }
 
