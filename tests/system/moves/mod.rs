@@ -1,7 +1,9 @@
 //! Pauses, snapshots and migrations. All run in the lab, whose clock leaves a guest time to be moved.
 
+mod crowd;
 mod failures;
 mod formats;
+mod linux;
 mod verbs;
 
 use std::path::PathBuf;
@@ -9,6 +11,11 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use system_tests::{Output, Results, Session, run};
+
+use crate::common;
+
+/// In `rounds.S`.
+const BRANCHES_PER_ROUND: u64 = 1_000_000;
 
 /// Counts user-mode branches on both sides of a wait, and overflows after it.
 const WAITING: &str = "\
@@ -21,11 +28,17 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let waiting = session.bare_command("waiting", &format!("pce 1; {WAITING}"));
     // It polls while it waits, and would take half of the lab's CPU.
     let start = format!("start nice -n 19 {waiting} --name a");
+    session.step("watch-refusals", common::WATCH_REFUSALS);
     verbs::add_steps(&mut session, &start);
     formats::add_steps(&mut session, &start);
     failures::add_steps(&mut session, &start);
-    session.run()
+    session.step("refusals", common::REFUSALS).run()
 });
+
+#[test]
+fn the_seccomp_filter_refuses_nothing_that_a_move_needs() {
+    common::assert_nothing_needed_was_refused(&RESULTS.step("refusals"));
+}
 
 fn session(name: &str) -> Session {
     let mut session = Session::in_lab(name, "--exact");
