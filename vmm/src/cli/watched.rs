@@ -29,6 +29,9 @@ pub struct Args {
     /// Stop the VM after this many seconds
     #[arg(long, value_name = "S", value_parser = launch::seconds)]
     timeout: Option<Duration>,
+    /// Leave the VM's process without its system-call filter
+    #[arg(long)]
+    no_seccomp: bool,
     #[command(flatten)]
     command: command::Args,
 }
@@ -105,7 +108,10 @@ impl Args {
             link: link.try_clone()?,
             gate: gate.clone(),
         };
-        let launched = Launched { log: None };
+        let launched = Launched {
+            log: None,
+            confined: !self.no_seccomp,
+        };
         let outcome = run::run(config, &self.command, self.timeout, launched, Some(watcher));
         let _ = link.shutdown(Shutdown::Both);
         let reported = gate.close();
