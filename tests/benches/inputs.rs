@@ -153,9 +153,9 @@ fn growth_of_guests() {
             start pmcvm run --kernel \"$bare\" --initrd script --memory {} --name vm --timeout 600
             timed snapshot vm saved >/dev/null
             echo | timed restore saved --name restored >/dev/null
-            echo | timed receive unix:move.sock >/dev/null &
+            {{ eventually test -e moved; echo; }} | timed receive unix:move.sock >/dev/null &
             eventually test -S move.sock && timed migrate vm unix:move.sock >/dev/null
-            wait; cat costs; rm -r costs saved",
+            touch moved; wait; cat costs; rm -r costs moved saved",
             mib << 20,
             4 * mib
         );

@@ -31,7 +31,7 @@ pub use incident::Incident;
 pub use plan::{
     AmdInterface, Backing, CoreType, CounterPlan, EventCodes, Invalid, Plan, Registers,
 };
-pub use pmu::{Access, CounterUse, Inspection, SavedCounters, VirtualPmu};
+pub use pmu::{Access, SavedCounters, VirtualPmu};
 pub use registers::{COUNTER_MSRS, RDPMC_OPERANDS};
 pub use settings::{
     BackendKind, EventName, EventSelection, FreezeMode, Model, Settings, SettingsError,
@@ -45,3 +45,5 @@ pub use capabilities::NoBaseline;
 pub use catalogue::{EventClass, EventDescription};
 #[cfg(fuzzing)]
 pub use pmu::fuzz;
+#[doc(hidden)]
+pub use pmu::{CounterUse, Inspection};

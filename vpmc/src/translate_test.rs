@@ -42,6 +42,10 @@ fn intels_architectural_events_go_by_name_and_amds_by_code() {
     // Only before Zen do the numbers from 0xE0 belong to the northbridge.
     assert_eq!(source(zen_2(), 0xe0), raw(0xe0));
     assert_eq!(source(piledriver(), 0xdf), raw(0xdf));
+    assert_eq!(
+        translator(&piledriver()).general(0x01e1, 0),
+        Err(Refusal::WholeNode)
+    );
 }
 
 #[test]

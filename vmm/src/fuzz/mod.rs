@@ -10,6 +10,7 @@ mod images;
 mod moves;
 mod rdpmc;
 mod share;
+mod symbols;
 mod virtio;
 mod vmx;
 
@@ -57,6 +58,7 @@ targets! {
     virtio: virtio::queues, 300;
     share: share::requests, 100;
     images: images::kernel_or_disk, 300;
+    symbols: symbols::in_memory_or_a_file, 100;
 }
 
 /// Runs the target that `PMCVM_FUZZ_TARGET` names.

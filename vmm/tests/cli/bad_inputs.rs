@@ -11,9 +11,12 @@ use system_tests::{Output, intel_dump};
 pub const MEMORY_CAP_MIB: u32 = 256;
 
 /// What reads `input` as text, which may come from a pipe, and the status of its refusal.
-pub const TEXT_READERS: [(&str, i32); 11] = [
+pub const TEXT_READERS: [(&str, i32); 15] = [
     ("config input", 2),
     ("run input", 125),
+    ("stat input -- true", 2),
+    ("profile input -- true", 2),
+    ("tax input -- true", 125),
     ("events input", 2),
     ("events --host input", 2),
     ("events --host host --set vpmc.baseline=input", 2),
@@ -22,6 +25,7 @@ pub const TEXT_READERS: [(&str, i32); 11] = [
     ("check host host --vm input", 2),
     ("check host host --set vpmc.baseline=input", 2),
     ("baseline host input", 2),
+    ("profile vm --symbols input", 2),
     ("receive - <input", 125),
 ];
 

@@ -76,6 +76,7 @@ impl Tally {
 
 impl VirtualPmu {
     /// Describes the counters as of the last [`wake`](Self::wake) or access, and changes nothing.
+    #[doc(hidden)]
     pub fn inspect(&self) -> Inspection {
         let mut uses = Vec::<CounterUse>::new();
         for id in self.layout.counters() {
