@@ -33,9 +33,15 @@ const WORKLOADS: [(&str, &str, &str, Option<f64>); 8] = [
 ];
 const WITHOUT_PERF: [&str; 3] = [SPIN, "cpuid 2000", "sleep 1000"];
 
+const KERNEL: &str = "6.12";
+
 fn base_guest() -> Guest {
+    settled(Guest::unpacked(KERNEL))
+}
+
+fn settled(guest: Guest) -> Guest {
     // The kernel's background work after boot would land in the first measurements.
-    Guest::new("6.12").without_kernel_symbols().then("sleep 3")
+    guest.without_kernel_symbols().then("sleep 3")
 }
 
 fn without_perf(guest: Guest) -> Guest {
@@ -104,7 +110,7 @@ fn compare(ours: &Output, peer: &Output) -> String {
 static MAIN: LazyLock<Results> = LazyLock::new(|| {
     let qemu = run(&mut Command::new("tests/stock-qemu"));
     let mut session = Session::new("cost");
-    let peer = session.qemu_command("kvm", &with_perf(base_guest()), &qemu);
+    let peer = session.qemu_command("kvm", &with_perf(settled(Guest::new(KERNEL))), &qemu);
     session.step("kvm", &peer);
     session.guest(
         "off",

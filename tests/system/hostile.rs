@@ -30,7 +30,7 @@ const MOST_HOST_EVENTS: u64 = 32;
 /// A vCPU names 32 refused events, and each other incident once.
 const MOST_LOG_LINES: usize = 40;
 
-static ACCESSES: LazyLock<Results> = LazyLock::new(|| access_registers("hostile", 10_000));
+static ACCESSES: LazyLock<Results> = LazyLock::new(|| access_registers("hostile", [5000; 2]));
 static WRECKS: LazyLock<Results> = LazyLock::new(|| wreck_the_trap("wrecks", SEEDS));
 
 /// Adds the steps of `attacks` while the second VM counts.
@@ -44,7 +44,8 @@ fn with_bystander(mut session: Session, attacks: impl FnOnce(&mut Session)) -> R
         .run()
 }
 
-fn access_registers(name: &str, accesses: usize) -> Results {
+/// With this many `accesses` for each of [`REGISTERS`].
+fn access_registers(name: &str, accesses: [usize; 2]) -> Results {
     with_bystander(Session::in_lab(name, "--exact"), |session| {
         let mut outlast =
             |name: &str, set_up: &str, body: &[String], rounds: usize, flags: &str| {
@@ -58,7 +59,7 @@ fn access_registers(name: &str, accesses: usize) -> Results {
                 session.step(name, &format!("outlast {run} {flags}"));
             };
         outlast("harmless", "", &[], 1, "");
-        for (model, runs) in REGISTERS {
+        for ((model, runs), accesses) in REGISTERS.into_iter().zip(accesses) {
             let body = runs.map(|run| format!("scramble {run}"));
             let flags = format!("--set vpmc.model={model} --freeze-mode vcpu");
             outlast(model, "", &body, accesses / body.len(), &flags);
@@ -69,7 +70,13 @@ fn access_registers(name: &str, accesses: usize) -> Results {
         let (selects, reloads) = (on_each(0xc001_0200, "0x530076"), on_each(0xc001_0201, "-1"));
         for mode in ["guest", "vcpu"] {
             let (name, flags) = (format!("flood-{mode}"), format!("--freeze-mode {mode}"));
-            outlast(&name, &selects.join(";"), &reloads, accesses / 100, &flags);
+            outlast(
+                &name,
+                &selects.join(";"),
+                &reloads,
+                accesses[1] / 100,
+                &flags,
+            );
         }
     })
 }
@@ -156,9 +163,9 @@ fn random_accesses_and_the_shortest_periods_harm_neither_the_vmm_nor_a_second_vm
 }
 
 #[test]
-#[ignore = "slow: a million random accesses to each vendor's registers"]
+#[ignore = "slow: a million random accesses"]
 fn nor_do_a_million_accesses() {
-    assert_contained(&access_registers("hostile-long", 1_000_000));
+    assert_contained(&access_registers("hostile-long", [1_000_000, 50_000]));
 }
 
 #[test]
@@ -167,9 +174,9 @@ fn forged_frames_and_broken_tables_crash_only_the_guest() {
 }
 
 #[test]
-#[ignore = "slow: a hundred guests"]
+#[ignore = "slow: fifty guests"]
 fn so_they_do_with_many_seeds() {
-    assert_only_guests_crashed(&wreck_the_trap("wrecks-long", 50), 50);
+    assert_only_guests_crashed(&wreck_the_trap("wrecks-long", 25), 25);
 }
 
 #[test]

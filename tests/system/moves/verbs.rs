@@ -16,6 +16,8 @@ repeat 10000 3; rdmsr 0xc1; user-rdpmc 1; status: wrmsr 0x38e 0
 wrmsr 0x38f 0; instructions: rdmsr 0xc1; branches: rdmsr 0xc2";
 const LONG_SPIN: u64 = 800_000_000;
 const PAUSE_SECONDS: u64 = 5;
+/// Keeps a command from taking turns with the vCPU, whose switches would be counted.
+const AT_ONCE: &str = "chrt --fifo 1";
 
 pub fn add_steps(session: &mut Session, start: &str) {
     let halting = session.bare_command("halting", "ready: tsc; print; halt");
@@ -33,14 +35,18 @@ pub fn add_steps(session: &mut Session, start: &str) {
         ))
         .step("own-pmu-stops", "pmcvm stop k; ls -A");
 
+    let on_terminal = r#"export slowly="exec:meddle offer run 'sleep 0.3' | pmcvm receive -"
+        TERM=xterm script -qec 'stty cols 80 rows 24; pmcvm migrate a "$slowly"' /dev/null"#;
+    session.step("progress", &format!("{start}; {on_terminal}; pmcvm stop a"));
+
     let spinning = session.bare_command("spinning", SPINNING);
     for mode in MODES {
         let run = format!("{spinning} --name a --set vpmc.model=intel --freeze-mode {mode}");
         session.step(&format!("{mode}-plain"), &run).step(
             &format!("{mode}-paused"),
             &format!(
-                "start {run}; sleep 0.01; pmcvm pause a && pmcvm snapshot a {mode}.snap &&
-                 sleep {PAUSE_SECONDS} && pmcvm resume a && wait && cat console"
+                "start {run}; sleep 0.01; {AT_ONCE} pmcvm pause a && pmcvm snapshot a {mode}.snap &&
+                 sleep {PAUSE_SECONDS} && {AT_ONCE} pmcvm resume a && wait && cat console"
             ),
         );
     }
@@ -126,6 +132,13 @@ fn a_detached_vm_is_found_by_its_name() {
 fn a_paused_vm_arrives_paused_and_keeps_its_name() {
     let moved = RESULTS.step("stays-paused").exits(0);
     moved.prints(&["Moved my vm", "my vm  paused"]);
+}
+
+#[test]
+fn a_terminal_shows_the_progress_of_a_move() {
+    RESULTS
+        .step("progress")
+        .prints(&["Round ", "iB of ", "Moved a"]);
 }
 
 #[test]
