@@ -39,6 +39,14 @@ pub fn add_steps(session: &mut Session, start: &str) {
         TERM=xterm script -qec 'stty cols 80 rows 24; pmcvm migrate a "$slowly"' /dev/null"#;
     session.step("progress", &format!("{start}; {on_terminal}; pmcvm stop a"));
 
+    session.step(
+        "ends-at-once",
+        &format!(
+            "{start}; echo | pmcvm receive unix:move.sock --log console &
+         eventually test -S move.sock; pmcvm migrate a unix:move.sock || pmcvm stop a; wait"
+        ),
+    );
+
     let spinning = session.bare_command("spinning", SPINNING);
     for mode in MODES {
         let run = format!("{spinning} --name a --set vpmc.model=intel --freeze-mode {mode}");
@@ -139,6 +147,11 @@ fn a_terminal_shows_the_progress_of_a_move() {
     RESULTS
         .step("progress")
         .prints(&["Round ", "iB of ", "Moved a"]);
+}
+
+#[test]
+fn a_guest_that_ends_as_it_arrives_has_still_moved() {
+    RESULTS.step("ends-at-once").exits(0).prints(&["Moved a"]);
 }
 
 #[test]

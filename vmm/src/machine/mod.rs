@@ -8,18 +8,16 @@ mod pinned;
 mod processor;
 mod registers;
 mod remote;
+mod running;
 mod vcpu;
 mod virtio;
 mod watchdog;
 
-use std::fs::File;
 use std::io::Write;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::{Kvm, VmFd};
 use nix::sys::signal::Signal;
@@ -31,7 +29,6 @@ pub use errands::Errands;
 pub use kick::KICK_SIGNAL;
 pub use pinned::Pinned;
 pub use processor::Processor;
-use remote::{Crew, Order};
 pub use remote::{MachineState, Remote};
 use vcpu::{Board, Vcpu};
 pub use virtio::MOST_VIRTIO_DEVICES;
@@ -45,15 +42,13 @@ use crate::devices::serial::{self, SerialPort};
 use crate::devices::{Bus, Stateful, power, shared, test_bench};
 use crate::kvm;
 use crate::memory::{self, MIB, layout};
-use crate::sandbox::{self, Reach};
+use crate::sandbox::Reach;
 
 /// What firmware would have set: fast string operations (and, as at reset, no BTS or PEBS), and
 /// write-back memory.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 0x1801), (0x2ff, 0x806)];
 /// On AMD, also a time-stamp counter at the nominal rate. Older KVMs refuse this, and log that.
 const AMD_FIRMWARE_MSR: (u32, u64) = (0xc001_0015, 1 << 24);
-/// A vCPU that is blocked on a full pipe must not keep the VM from ending.
-const LONGEST_WAIT_FOR_VCPUS: Duration = Duration::from_millis(500);
 
 /// All that must be known to make a VM, before its devices and its kernel.
 pub struct Blueprint {
@@ -241,64 +236,6 @@ impl Machine {
         let first = self.vcpus.first().context("the VM has no vCPU")?;
         kernel.load(&board.ram, initrd, args)?.apply(&first.fd)
     }
-
-    pub fn run(mut self) -> Result<Outcome> {
-        self.events.add_subscriber(Box::new(self.watchdog));
-        let board = Arc::new(self.board);
-        let (alive, all_gone) = mpsc::channel::<()>();
-        let counters = self.vcpus.first().and_then(|vcpu| vcpu.counters.clone());
-        let mut threads = Vec::new();
-        for vcpu in self.vcpus {
-            let (orders, mailbox) = mpsc::channel();
-            // It sets itself up, and then parks.
-            let _ = orders.send(Order::Work(Box::new(|_| {})));
-            let (name, shared, alive) =
-                (format!("vcpu{}", vcpu.index), board.clone(), alive.clone());
-            let thread = spawn(name, &board.ending, move || {
-                let _alive = alive;
-                vcpu.run(&shared, &mailbox)
-            });
-            threads.extend(thread.map(|thread| (thread, orders)));
-        }
-        drop(alive);
-        let crew = Arc::new(Crew(threads));
-        let page_map = File::open("/proc/self/pagemap").ok();
-        let ready = crew.on_each(|_| Ok(()));
-        if let Err(error) = ready.and_then(|_| self.reach.map_or(Ok(()), sandbox::confine)) {
-            board.ending.finish(Err(error));
-        } else if !self.starts_paused {
-            crew.resume();
-        }
-        if let Some(work) = self.on_start.filter(|_| !board.ending.is_over()) {
-            let remote = Remote {
-                vm: self.vm,
-                ram: board.ram.clone(),
-                ending: board.ending.clone(),
-                crew: Arc::clone(&crew),
-                devices: self.stateful,
-                counters,
-                page_map,
-                paused_at: self.starts_paused.then(Default::default),
-            };
-            spawn("start".into(), &board.ending, move || work(remote));
-        }
-
-        let result = loop {
-            if let Some(result) = board.ending.take_result() {
-                break result;
-            }
-            if let Err(error) = self.events.run() {
-                board
-                    .ending
-                    .finish(Err(anyhow!("cannot wait for events: {error}")));
-            }
-        };
-        crew.resume();
-        crew.kick();
-        let _ = all_gone.recv_timeout(LONGEST_WAIT_FOR_VCPUS);
-        drop(self.counters);
-        result
-    }
 }
 
 fn create_vcpu(
@@ -330,21 +267,4 @@ fn create_vcpu(
         fd,
         counters,
     })
-}
-
-/// Starts a thread. If that or its work fails, the VM ends.
-fn spawn(
-    name: String,
-    ending: &Ending,
-    work: impl FnOnce() -> Result<()> + Send + 'static,
-) -> Option<JoinHandle<()>> {
-    let its_ending = ending.clone();
-    let thread = thread::Builder::new().name(name.clone()).spawn(move || {
-        let result = panic::catch_unwind(AssertUnwindSafe(work));
-        if let Err(error) = result.unwrap_or_else(|_| Err(anyhow!("a bug in pmcvm stopped {name}")))
-        {
-            its_ending.finish(Err(error));
-        }
-    });
-    (thread.map_err(|error| ending.finish(Err(anyhow!("cannot start a thread: {error}"))))).ok()
 }
