@@ -60,7 +60,7 @@ impl Fault {
         let length = match &code[prefixes..mapped] {
             opcode if opcode.starts_with(&RDPMC) => Some(prefixes as u64 + 2),
             // Another vCPU rewrote the site after this one had fetched it.
-            opcode if opcode.starts_with(&RDMSR) && patches.is_rewritten(address) => Some(2),
+            _ if code.starts_with(&RDMSR) && patches.is_rewritten(address) => Some(2),
             [] | [0x0f]
                 if mapped < LONGEST_INSTRUCTION
                     && !from_kernel

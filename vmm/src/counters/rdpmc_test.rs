@@ -148,6 +148,10 @@ fn a_kernels_rdpmc_is_rewritten_and_still_recognised() {
     guest.patches.rewrite(&space, HANDLER, SITE);
     assert_eq!(guest.code(SITE), RDMSR);
     assert!(guest.fault(0, 0x10, SITE).unwrap().is_rdpmc());
+
+    // Other code has taken the site's place, as when a module is replaced.
+    guest.put(SITE, &[0x48, 0x0f, 0x32]);
+    assert!(guest.fault(0, 0x10, SITE).is_none());
 }
 
 #[test]
