@@ -127,6 +127,7 @@ fn an_offcore_event_carries_its_selector_and_follows_a_change_of_it() {
         expected.map(|(code, selector)| Source::Raw { code, selector })
     );
     assert_eq!([rig.read(VALUE), rig.read(0x1a6)], [7, 0x33]);
+    assert_eq!(rig.pmu.inspect().uses[0].event, "r01b7,offcore_rsp=0x33");
 }
 
 #[test]

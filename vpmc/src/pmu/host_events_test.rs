@@ -167,6 +167,7 @@ fn a_throttled_event_is_restarted_and_reported() {
     rig.run(Place::GuestUser, 7);
     assert_eq!((rig.interrupts, rig.read(AMD_VALUE)), (1, 7));
     assert_eq!(rig.incidents(), [Cause::Throttled]);
+    assert_eq!(rig.pmu.inspect().losses, 1);
 }
 
 #[test]

@@ -115,3 +115,40 @@ fn a_prompt_reload_may_be_a_quarter_of_a_period_late_and_any_other_not_at_all() 
     assert_eq!([250, 251].map(|late| reload(125, late)), [None, Some(1000)]);
     assert_eq!([0, 1].map(|late| reload(126, late)), [None, Some(874)]);
 }
+
+#[test]
+fn the_shortest_period_grows_with_each_other_event_that_samples_the_host() {
+    const MISSES: u64 = 0xc5 | EN | INT;
+    for (others, own_rings, distance, expected) in [
+        (CYCLES, USR | OS, 700, 1500),
+        (CYCLES & !OS, USR | OS, 10, 500),
+        (CYCLES & !INT, USR | OS, 10, 500),
+        (CYCLES, USR, 2, 2),
+    ] {
+        let mut rig = Rig::intel("");
+        for number in [1, 2] {
+            rig.write(VALUE + number, WRAP - 1_000_000);
+            rig.write(SELECT + number, others);
+        }
+        rig.write(VALUE, WRAP - distance);
+        rig.write(SELECT, MISSES | own_rings);
+        let period = (1..10_000).find(|_| {
+            rig.host.run(Place::GuestUser, 1);
+            rig.host.take_signal()
+        });
+        assert_eq!(period, Some(expected), "{others:#x}");
+    }
+}
+
+#[test]
+fn a_flood_silences_the_host_only_for_the_rest_of_the_window() {
+    let (mut limit, start) = (
+        super::rate_limit::RateLimit::default(),
+        Duration::from_secs(60),
+    );
+    assert_eq!(limit.note(start, 499), None);
+    assert_eq!(
+        limit.note(start + 4000 * MICROSECOND, 1),
+        Some(6000 * MICROSECOND)
+    );
+}
