@@ -46,15 +46,19 @@ fn four_guests_on_two_cpus_count_exactly_while_one_is_paused_again_and_again() {
             "mkfifo {number}.keys; {start} <>{number}.keys &>{number}.console & all_say booted {number}"
         ));
     }
-    session.step(
-        "pauses",
-        &format!(
-            "tell_all; all_say counting {}
-         for _ in $(seq {PAUSES}); do pmcvm pause 1 && pmcvm resume 1 && echo resumed; done
-         tell_all; wait",
-            GUESTS.len()
-        ),
+    // Each command would otherwise wait its turn behind eight vCPUs, many times over.
+    let pauses = format!(
+        "chrt --fifo 1 bash -c 'for _ in $(seq {PAUSES}); do
+           pmcvm pause 1 && pmcvm resume 1 && echo resumed; sleep 0.002
+         done'"
     );
+    session
+        .step(
+            "start",
+            &format!("tell_all; all_say counting {}", GUESTS.len()),
+        )
+        .step("pauses", &pauses)
+        .step("end", "tell_all; wait");
     for number in 1..=GUESTS.len() {
         session.step(&number.to_string(), &format!("cat {number}.console"));
     }
