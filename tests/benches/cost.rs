@@ -32,6 +32,8 @@ const WORKLOADS: [(&str, &str, &str, Option<f64>); 8] = [
     ("ring-3 RDPMC", "", "read 2000 instructions:u", None),
 ];
 const WITHOUT_PERF: [&str; 3] = [SPIN, "cpuid 2000", "sleep 1000"];
+/// Without perf the costs are so small that one stray timer on the host moves them by 2%.
+const ROUNDS: usize = 7;
 
 const KERNEL: &str = "6.12";
 
@@ -45,9 +47,18 @@ fn settled(guest: Guest) -> Guest {
 }
 
 fn without_perf(guest: Guest) -> Guest {
-    (WITHOUT_PERF.iter()).fold(guest, |guest, work| {
-        guest.check(work, &format!("probe count {work}"))
+    let runs = (0..ROUNDS).flat_map(|round| WITHOUT_PERF.map(|work| (round, work)));
+    runs.fold(guest, |guest, (round, work)| {
+        guest.check(&format!("{work} {round}"), &format!("probe count {work}"))
     })
+}
+
+fn median_without_perf(guest: &Output, work: &str) -> Output {
+    let mut runs: Vec<_> = (0..ROUNDS)
+        .map(|round| guest.check(&format!("{work} {round}")))
+        .collect();
+    runs.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
+    runs.swap_remove(ROUNDS / 2)
 }
 
 fn with_perf(guest: Guest) -> Guest {
@@ -106,7 +117,7 @@ fn compare(ours: &Output, peer: &Output) -> String {
     misses
 }
 
-/// KVM's own PMU, our default, and ours with counters off.
+/// KVM's own PMU, our default, ours with counters off, and with five, which on AMD means PerfMonV2.
 static MAIN: LazyLock<Results> = LazyLock::new(|| {
     let qemu = run(&mut Command::new("tests/stock-qemu"));
     let mut session = Session::new("cost");
@@ -118,6 +129,11 @@ static MAIN: LazyLock<Results> = LazyLock::new(|| {
         "--set vpmc.enable=FALSE",
     );
     session.guest("default", &with_perf(without_perf(base_guest())), "");
+    session.guest(
+        "five-counters",
+        &with_perf(base_guest()),
+        "--set vpmc.numGenCtrs=5",
+    );
     session.run()
 });
 
@@ -158,10 +174,12 @@ fn default_beside_kvms_own_pmu() {
         println!("  {name:20} {}", figures(&peer.check(name)));
     }
     let mut misses = compare(&MAIN.step("default").exits(0), &peer);
+    compare(&MAIN.step("five-counters").exits(0), &peer);
 
     heading("Without perf: counters off, offered, and the ratio");
     for work in WITHOUT_PERF {
-        let [off, offered] = ["off", "default"].map(|name| MAIN.step(name).check(work));
+        let [off, offered] =
+            ["off", "default"].map(|name| median_without_perf(&MAIN.step(name), work));
         let ratio = cost(&offered) / cost(&off);
         println!(
             "  {work:20} {} {} {ratio:6.3}",
