@@ -40,10 +40,12 @@ fn a_command_is_profiled_through_modules_although_it_fails() {
 
 #[test]
 fn the_guests_programs_its_kernel_and_the_hypervisor_are_separate_frames() {
-    let step = RESULTS
-        .step("places")
-        .exits(0)
-        .prints(&[TAMED, "[guest user]", "[hypervisor]"]);
+    let step = RESULTS.step("places").exits(0).prints(&[
+        TAMED,
+        "[guest user]",
+        "[hypervisor]",
+        "understates",
+    ]);
     let folded = RESULTS.file("p.folded");
     let exits = format!("{TAMED};[hypervisor]");
     for (stack, least) in [("[guest user]", 0.25), (TAMED, 0.25), (&exits, 0.1)] {

@@ -17,6 +17,7 @@ use crate::watch::host_counters::HostCounters;
 use crate::watch::linux::symbol_file::SymbolFile;
 use crate::watch::profiler::{self, Options, Profile};
 use crate::watch::protocol::{Doing, EventCode, Sampling};
+use crate::watch::recording::HYPERVISOR;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,6 +26,7 @@ Examples:
   pmcvm profile -e cache-misses --set vpmc.numGenCtrs=2 -- ./app";
 
 const LISTED_FUNCTIONS: usize = 20;
+const NOTABLE_SHARE: f64 = 0.03;
 const CLOCK_NAMES: [&str; 3] = ["clock", "cpu-clock", "task-clock"];
 
 /// Sample the guest's kernel with call stacks, from outside
@@ -113,7 +115,7 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
         let written = Vec::from_iter(outputs.iter().map(|it| it.write(&profile, &caption)));
         match args.json {
             true => super::print_json(&as_json(args, &name, &profile))?,
-            false => super::print(&as_table(&caption, &profile))?,
+            false => super::print(&as_table(args, &caption, &profile))?,
         }
         written.into_iter().collect()
     })
@@ -157,12 +159,22 @@ fn as_json(args: &Args, name: &str, profile: &Profile) -> serde_json::Value {
     })
 }
 
-fn as_table(caption: &Caption, profile: &Profile) -> String {
+fn as_table(args: &Args, caption: &Caption, profile: &Profile) -> String {
     let (samples, seconds) = (
         profile.recording.count(|_| true),
         profile.duration.as_secs_f64(),
     );
-    let functions = profile.recording.functions().into_iter();
+    let functions = profile.recording.functions();
+    let exits_often =
+        (functions.iter()).any(|it| it.name == HYPERVISOR && it.share >= NOTABLE_SHARE);
+    let note = match exits_often && args.is_by_clock() {
+        true => {
+            "\n\nThe clock cannot interrupt all of KVM, so it understates the hypervisor.\n\
+                 -e cycles sees nearly all of that, and `pmcvm tax` counts it."
+        }
+        false => "",
+    };
+    let functions = functions.into_iter();
     let rows = (functions.filter(|it| it.samples > 0).take(LISTED_FUNCTIONS)).map(|it| {
         vec![
             it.name.into(),
@@ -178,7 +190,7 @@ fn as_table(caption: &Caption, profile: &Profile) -> String {
             .chain(rows),
     );
     format!(
-        "{}: {} samples in {seconds:.2} s\n\n{table}",
+        "{}: {} samples in {seconds:.2} s\n\n{table}{note}",
         caption.title,
         count(samples)
     )
