@@ -42,15 +42,9 @@ fn session(name: &str, options: &str) -> Session {
     session
 }
 
-/// A guest that does each phase when it is told to go on.
-fn in_phases(guest: Guest, phases: &[(&str, &str)]) -> Guest {
-    let add = |guest: Guest, (name, commands): &(&str, &str)| {
-        (guest.then("read -r _").check(name, commands)).then(&format!("echo {name}-done"))
-    };
-    phases
-        .iter()
-        .fold(guest.then("echo ready"), add)
-        .then("read -r _")
+/// Adds a check that the guest makes when it is told to go on.
+fn phase(guest: Guest, name: &str, commands: &str) -> Guest {
+    (guest.then("read -r _").check(name, commands)).then(&format!("echo {name}-done"))
 }
 
 fn on_files(version: &str, arguments: &str) -> String {
@@ -77,8 +71,13 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         ),
         ("touch", "everywhere 0 0 0 0 100"),
     ];
-    let linux = in_phases(Guest::new("6.12-cloud").with(&everywhere), &phases);
-    let linux = session.boot_command("linux", &linux);
+    let linux = Guest::new("6.12-cloud")
+        .with(&everywhere)
+        .then("echo ready");
+    let linux = (phases.iter()).fold(linux, |guest, (name, commands)| {
+        phase(guest, name, commands)
+    });
+    let linux = session.boot_command("linux", &linux.then("read -r _"));
     session.file("symbols", SYMBOLS);
 
     for (name, commands) in [

@@ -7,31 +7,32 @@ use system_tests::Guest;
 
 use super::tax::{EVENTS, MIXED, PLACES, assert_agrees, metered};
 use super::{
-    READ_RANDOM, assert_chacha_under_vfs_read, in_phases, lines_of_json, number, on_files, session,
+    READ_RANDOM, assert_chacha_under_vfs_read, lines_of_json, number, on_files, phase, session,
 };
 
 #[test]
 #[ignore = "slow: boots two full kernels, whose perf reads all their symbols"]
 fn the_top_five_functions_are_those_of_the_guests_own_perf() {
-    let read = format!("{READ_RANDOM}2000");
+    // perf's overflows skid from the end of each function into the return thunk, which then looks
+    // twenty times as hot as it is. The clock does not skid, so the guest does without the thunk.
+    let flags = "--name linux --freeze-mode guest --append mitigations=off";
+    let read = format!("{READ_RANDOM}1200");
     let record = format!(
-        "perf record -q -e cycles:k -c 2500000 {read} && perf report --stdio -q --sort symbol"
+        "perf record -q -e cycles:k -c 220009 {read} && perf report --stdio -q --sort symbol"
     );
     let mut session = session("watch-perf", "--exact");
     for version in ["6.1", "6.12"] {
-        let guest = in_phases(
-            Guest::new(version),
-            &[("outside", &read), ("inside", &record)],
-        );
-        let boot = session.boot_command(version, &guest);
+        let guest = Guest::new(version).then("echo ready");
+        let guest = phase(phase(guest, "outside", &read), "inside", &record);
+        let boot = session.boot_command(version, &guest.then("read -r _"));
+        let profile = format!("phase outside profile linux -F 9973 --json -o {version}.folded");
         session.step(
             &format!("boot-{version}"),
-            &format!("start {boot} --name linux --freeze-mode guest; linux=$!"),
+            &format!("start {boot} {flags}; linux=$!"),
         );
-        let files = format!("-o {version}.folded -o {version}.svg -o {version}.json.gz");
         session.step(
             version,
-            &format!("phase outside profile linux --json {files} && cp {version}.* \"$OUT\""),
+            &format!("{profile} && cp {version}.folded \"$OUT\""),
         );
         session.step(
             &format!("perf-{version}"),
@@ -47,10 +48,8 @@ fn the_top_five_functions_are_those_of_the_guests_own_perf() {
             (report["functions"].as_array().unwrap().iter()).map(|it| it["name"].as_str().unwrap());
         let ours = Vec::from_iter(names.filter(|name| !name.starts_with('[')).take(5));
         let perf = results.step(&format!("perf-{version}")).check("inside");
-        let theirs = perf
-            .stdout
-            .lines()
-            .filter_map(|line| line.split_once("[k] ")?.1.split(' ').next());
+        let theirs =
+            (perf.stdout.lines()).filter_map(|line| line.split_once("[k] ")?.1.split(' ').next());
         let theirs = Vec::from_iter(theirs.take(5));
         println!("{version}: profile {ours:?}, perf {theirs:?}");
         assert_eq!(
