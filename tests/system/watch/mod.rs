@@ -64,12 +64,12 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         session.input("everywhere").display()
     );
     let phases = [
-        ("random", &format!("{READ_RANDOM}200")[..]),
+        ("touch", "everywhere 0 0 0 0 100"),
+        ("random", &format!("{READ_RANDOM}200")),
         (
             "count",
             &format!("{KNOWN_LOOP}; perf stat -e cycles:k,branches work spin 20000000"),
         ),
-        ("touch", "everywhere 0 0 0 0 100"),
     ];
     let linux = Guest::new("6.12-cloud")
         .with(&everywhere)
@@ -114,11 +114,13 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "pmcvm profile idle -t 0.1 --json; pmcvm stop idle; wait",
         ),
         ("without-perf", "without_perf"),
-        // Under KASLR, and with the page-table isolation that older Intel hosts bring.
+        // Under KASLR, and with the page-table isolation that older Intel hosts bring. The guest hands out
+        // its memory above 4 GiB first, and its boot has left that untouched.
         (
             "linux",
-            &format!("start {linux} --name linux --append pti=on; linux=$!"),
+            &format!("start {linux} --name linux --append pti=on --memory 3584; linux=$!"),
         ),
+        ("touch", "phase touch stat linux -I 50 --json"),
         (
             "random",
             "phase random profile linux -o random.folded --json && cp random.folded \"$OUT\"",
@@ -127,7 +129,6 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "count",
             "pmcvm stat linux -I 20 --json >count.json & stat=$!; phase count profile linux && kill $stat && wait $stat && cp count.json \"$OUT\"",
         ),
-        ("touch", "phase touch stat linux -I 50 --json"),
         ("console", "finish"),
         (
             "tax",
