@@ -53,12 +53,18 @@ fn without_perf(guest: Guest) -> Guest {
     })
 }
 
-fn median_without_perf(guest: &Output, work: &str) -> Output {
-    let mut runs: Vec<_> = (0..ROUNDS)
-        .map(|round| guest.check(&format!("{work} {round}")))
-        .collect();
-    runs.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
-    runs.swap_remove(ROUNDS / 2)
+/// The mean cost, and the mean number of exits where the meter gives it.
+fn mean_without_perf(guest: &Output, work: &str) -> [f64; 2] {
+    let runs = || (0..ROUNDS).map(|round| guest.check(&format!("{work} {round}")));
+    let exits = |run: Output| {
+        if *IN_LAB {
+            run.value("exits") as f64
+        } else {
+            1.0
+        }
+    };
+    let sums: [f64; 2] = [runs().map(|run| cost(&run)).sum(), runs().map(exits).sum()];
+    sums.map(|sum| sum / ROUNDS as f64)
 }
 
 fn with_perf(guest: Guest) -> Guest {
@@ -176,16 +182,20 @@ fn default_beside_kvms_own_pmu() {
     let mut misses = compare(&MAIN.step("default").exits(0), &peer);
     compare(&MAIN.step("five-counters").exits(0), &peer);
 
-    heading("Without perf: counters off, offered, and the ratio");
+    println!(
+        "\nWithout perf: the cost with counters off and offered, its ratio, and that for each exit"
+    );
     for work in WITHOUT_PERF {
-        let [off, offered] =
-            ["off", "default"].map(|name| median_without_perf(&MAIN.step(name), work));
-        let ratio = cost(&offered) / cost(&off);
-        println!(
-            "  {work:20} {} {} {ratio:6.3}",
-            figures(&off),
-            figures(&offered)
-        );
+        let [[off, off_exits], [offered, offered_exits]] =
+            ["off", "default"].map(|name| mean_without_perf(&MAIN.step(name), work));
+        let (whole, each) = (offered / off, offered / offered_exits / (off / off_exits));
+        println!("  {work:20} {off:10.0} {offered:10.0} {whole:6.3} {each:6.3}");
+        // All of an idle guest's cost is its own timers, whose number varies by a fifth.
+        let ratio = if work.starts_with("sleep") {
+            each
+        } else {
+            whole
+        };
         if ratio > 1.02 {
             write!(misses, "unused, {work}: {ratio:.3}; ").unwrap();
         }
