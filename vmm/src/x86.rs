@@ -12,6 +12,8 @@ pub const EFER_LONG_MODE_ENABLED: u64 = 1 << 8;
 pub const EFER_LONG_MODE_ACTIVE: u64 = 1 << 10;
 
 pub const RFLAGS_ALWAYS_SET: u64 = 1 << 1;
+/// Every flag but virtual-8086 mode.
+pub const RFLAGS_IN_LONG_MODE: u64 = 0x3d_7fd5;
 pub const RFLAGS_TRAP: u64 = 1 << 8;
 pub const RFLAGS_RESUME: u64 = 1 << 16;
 pub const RFLAGS_ALIGNMENT_CHECK: u64 = 1 << 18;

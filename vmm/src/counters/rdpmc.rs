@@ -76,7 +76,8 @@ impl Fault {
         };
         Some(Self {
             rip,
-            rflags,
+            // As IRET would. A forged frame must not put the vCPU in a state that no processor has.
+            rflags: rflags & x86::RFLAGS_IN_LONG_MODE | x86::RFLAGS_ALWAYS_SET,
             rsp,
             outer_segments,
             length,
