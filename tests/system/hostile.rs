@@ -47,6 +47,11 @@ fn with_bystander(mut session: Session, attacks: impl FnOnce(&mut Session)) -> R
 /// With this many `accesses` for each of [`REGISTERS`].
 fn access_registers(name: &str, accesses: [usize; 2]) -> Results {
     with_bystander(Session::in_lab(name, "--exact"), |session| {
+        // The kernel would now and then round a few pages up to a huge one, which looks like growth.
+        session.step(
+            "small-pages",
+            "echo never >/sys/kernel/mm/transparent_hugepage/enabled",
+        );
         let mut outlast =
             |name: &str, set_up: &str, body: &[String], rounds: usize, flags: &str| {
                 let body = format!("{}; wrmsr 0x834 0x400; {}", body.len() + 1, body.join("; "));
