@@ -44,6 +44,7 @@ pub type Snippet = unsafe extern "C" fn();
 unsafe extern "C" {
     fn on_nmi();
     fn on_fault();
+    fn on_double_fault();
     fn on_overflow_vector();
     pub fn do_rdmsr();
     pub fn do_wrmsr();
@@ -69,7 +70,7 @@ pub fn set_up() {
 
     let handlers: [(usize, Snippet); 4] = [
         (NMI, on_nmi),
-        (DOUBLE_FAULT, on_fault),
+        (DOUBLE_FAULT, on_double_fault),
         (GENERAL_PROTECTION, on_fault),
         (OVERFLOW_VECTOR, on_overflow_vector),
     ];

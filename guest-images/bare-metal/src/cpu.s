@@ -83,10 +83,11 @@ in_ring_3:
 leave_ring_3:
     hlt                         # faults, and so never retires
 
-    .globl on_fault
+    .globl on_fault, on_double_fault
     .balign 16
 on_fault:
     endbr64                     # as Linux starts, so that the VMM treats this guest alike
+on_double_fault:
     mov 8(%rsp), %r8
     cmp $leave_ring_3, %r8
     jne 1f
