@@ -52,10 +52,10 @@ unreadable_kernel() {
 missing_module() {
   local release
   release=$(ls /opt/6.1-cloud/lib/modules)
-  mkdir -p "/tmp/bare/lib/modules/$release"
-  cp /opt/6.1-cloud/vmlinuz /tmp/bare/
-  cp "/opt/6.1-cloud/lib/modules/$release"/modules.{builtin,order} "/tmp/bare/lib/modules/$release"
-  pmcvm run --kernel /tmp/bare/vmlinuz -- true
+  mkdir -p "/srv/bare/lib/modules/$release"
+  cp /opt/6.1-cloud/vmlinuz /srv/bare/
+  cp "/opt/6.1-cloud/lib/modules/$release"/modules.{builtin,order} "/srv/bare/lib/modules/$release"
+  pmcvm run --kernel /srv/bare/vmlinuz -- true
 }
 
 # The same script on the host and in a guest.

@@ -86,11 +86,16 @@ pub const REFUSALS: &str = "grep 'NR ' /sys/kernel/tracing/trace";
 /// For a step that ran [`REFUSALS`]. A refusal whose error is ignored would show nowhere else.
 #[track_caller]
 pub fn assert_nothing_needed_was_refused(refusals: &Output) {
+    const SOCKET: u32 = 41;
+    const FLOCK: u32 = 73;
+    const OPENAT: u32 = 257;
+    const CLONE3: u32 = 435;
     // The C library tries clone3 first, and its allocator looks for two files that it can do
     // without. At the end the main thread tries to reach its socket, in order to remove it.
     let is_expected = |line: &&str| {
         let is_main = line.trim_start().starts_with("pmcvm-") || line.contains("<...>");
-        line.contains("NR 435 ") || line.contains("NR 257 ") || is_main && line.contains("NR 41 ")
+        let is = |call: u32| line.contains(&format!("NR {call} "));
+        is(CLONE3) || is(OPENAT) || is_main && (is(SOCKET) || is(FLOCK))
     };
     let (expected, others): (Vec<_>, Vec<_>) = refusals.stdout.lines().partition(is_expected);
     assert!(!expected.is_empty() && others.is_empty(), "{others:#?}");
