@@ -5,9 +5,10 @@ use system_tests::{Session, assert_near};
 use super::{RESULTS, assert_intact};
 
 const MODES: [&str; 3] = ["guest", "hybrid", "vcpu"];
-/// Cycles and instructions in all rings, and reference cycles from CPU time.
+/// Cycles and instructions in all rings, and reference cycles from CPU time. The loop is long beside
+/// the host's clean-up after each command, which runs in interrupts on the vCPU's thread.
 const SPINNING: &str = "\
-ready: tsc; print; wrmsr 0x38f 0x700000000; wrmsr 0x38d 0x333; user-spin 30000000
+ready: tsc; print; wrmsr 0x38f 0x700000000; wrmsr 0x38d 0x333; user-spin 150000000
 wrmsr 0x38f 0; instructions: rdmsr 0x309; cycles: rdmsr 0x30a; time: rdmsr 0x30b; end: tsc";
 /// Nearly always in the middle of an exit: a read, a trapped RDPMC, or a write that is owed a fault.
 const EXITING: &str = "\
