@@ -76,7 +76,10 @@ impl Directory {
             let _ = connect_or_remove(&socket);
         }
         for log in self.files_ending(LOG_SUFFIX)? {
-            if File::open(&log).is_ok_and(|file| file.try_lock().is_ok()) {
+            // A user's own --log may lie here too, and has no lock.
+            let is_spare = (log.file_stem().and_then(|stem| stem.to_str()))
+                .is_some_and(|stem| stem.parse::<u32>().is_ok());
+            if is_spare && File::open(&log).is_ok_and(|file| file.try_lock().is_ok()) {
                 remove_if_empty(&log);
             }
         }

@@ -58,9 +58,11 @@ fn a_sweep_removes_only_dead_sockets_and_empty_logs_that_nobody_holds() {
     drop(directory.claim("dead", None).unwrap());
     fs::write(directory.log_of(1), "").unwrap();
     fs::write(directory.log_of(2), "a warning").unwrap();
+    let users_log = directory.0.join("db.log");
+    fs::write(&users_log, "").unwrap();
 
     directory.sweep().unwrap();
     assert_eq!(directory.sockets().unwrap(), [directory.socket("live")]);
-    let logs = [own_log, directory.log_of(1), directory.log_of(2)];
-    assert_eq!(logs.map(|log| log.exists()), [true, false, true]);
+    let logs = [own_log, users_log, directory.log_of(1), directory.log_of(2)];
+    assert_eq!(logs.map(|log| log.exists()), [true, true, false, true]);
 }
