@@ -12,6 +12,7 @@
 //! | A device, a pipe or a socket of the host | Only files and directories are opened, and no device node is made |
 
 mod creation;
+mod listing;
 mod nodes;
 mod private;
 mod requests;

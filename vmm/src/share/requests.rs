@@ -1,6 +1,6 @@
 //! The FUSE requests that a share serves. Any other gets ENOSYS, after which Linux does without it.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::io::Result;
 use std::time::Duration;
 
@@ -17,8 +17,6 @@ use crate::devices::lock;
 const APPEND: u32 = libc::O_APPEND.cast_unsigned();
 /// Other flags are for the guest's own kernel, or, like O_NOATIME, need a privilege on the host.
 pub(super) const HOST_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
-/// Bounds the buffer that the server allocates, and the descriptors that one listing opens.
-const LARGEST_LISTING: u32 = 8192;
 
 type Opened = (Option<u64>, OpenOptions, Option<u32>);
 
@@ -149,10 +147,7 @@ impl FileSystem for Share {
         offset: u64,
         add: &mut dyn FnMut(DirEntry) -> Result<usize>,
     ) -> Result<()> {
-        self.hold(&[inode])?;
-        let size = size.min(LARGEST_LISTING);
-        self.files
-            .readdir(AS_OURSELVES, inode, handle, size, offset, add)
+        self.list(inode, handle, size, offset, add)
     }
 
     fn readdirplus(
@@ -164,36 +159,7 @@ impl FileSystem for Share {
         offset: u64,
         add: &mut dyn FnMut(DirEntry, Entry) -> Result<usize>,
     ) -> Result<()> {
-        self.hold(&[parent])?;
-        let add_unless_private = &mut |listed: DirEntry, mut entry: Entry| {
-            if self.is_private(&entry) {
-                self.files.forget(AS_OURSELVES, entry.inode, 1);
-                // Nothing added would mean that the listing is full.
-                return Ok(1);
-            }
-            entry.attr.st_ino = entry.inode;
-            let added = add(
-                DirEntry {
-                    ino: entry.inode,
-                    ..listed
-                },
-                entry,
-            )?;
-            if added > 0 {
-                let name = CString::new(listed.name)?;
-                lock(&self.nodes).add(&self.files, entry.inode, parent, &name);
-            }
-            Ok(added)
-        };
-        let size = size.min(LARGEST_LISTING);
-        self.files.readdirplus(
-            AS_OURSELVES,
-            parent,
-            handle,
-            size,
-            offset,
-            add_unless_private,
-        )
+        self.list_with_attributes(parent, handle, size, offset, add)
     }
 
     fn releasedir(&self, _: &Context, inode: u64, _: u32, handle: u64) -> Result<()> {

@@ -293,6 +293,50 @@ fn a_listing_leaves_out_what_is_private() {
 }
 
 #[test]
+fn a_listing_has_the_names_that_cannot_be_looked_up() {
+    let (host, share) = Host::new(Access::ReadOnly);
+    let inode = find(&share, c"directory");
+    let expected: Vec<_> = (100..400).map(|number| number.to_string()).collect();
+    for name in &expected {
+        fs::write(host.path("shared/directory").join(name), "").unwrap();
+    }
+    let set_mode =
+        |name, mode| fs::set_permissions(host.path(name), PermissionsExt::from_mode(mode));
+    for (name, mode) in [("", 0o755), ("shared", 0o755), ("shared/directory", 0o444)] {
+        set_mode(name, mode).unwrap();
+    }
+    // Root could look them up all the same. This changes one thread, and nothing for other users.
+    let usual = nix::unistd::setfsuid(65534.into());
+    assert!(share.lookup(GUEST, inode, c"100").is_err());
+    for with_attributes in [false, true] {
+        let (mut names, mut offset) = (Vec::new(), 0);
+        loop {
+            let (from, so_far) = (offset, names.len());
+            let mut add = |listed: fuse_backend_rs::api::filesystem::DirEntry| {
+                if names.len() == so_far + 7 {
+                    return Ok(0);
+                }
+                names.push(String::from_utf8_lossy(listed.name).into_owned());
+                offset = listed.offset;
+                Ok(1)
+            };
+            match with_attributes {
+                false => share.readdir(GUEST, inode, 0, 4096, from, &mut add),
+                true => share.readdirplus(GUEST, inode, 0, 4096, from, &mut |it, _| add(it)),
+            }
+            .unwrap();
+            if names.len() == so_far {
+                break;
+            }
+        }
+        names.sort();
+        assert_eq!(names, expected);
+    }
+    nix::unistd::setfsuid(usual);
+    set_mode("shared/directory", 0o755).unwrap();
+}
+
+#[test]
 fn a_link_to_a_private_file_system_does_not_hide_its_own() {
     let (host, _) = Host::new(Access::ReadOnly);
     for (device, target) in [(1, "/proc/mounts"), (2, "nowhere")] {
