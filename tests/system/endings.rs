@@ -19,6 +19,17 @@ const ON_TERMINAL: &str = r#"on_terminal() {
   cat screen; cmp -s before during || echo was-raw; cmp -s before after && echo restored
 }"#;
 
+/// Runs `$1` while nothing reads the guest's console, and input is waiting for it.
+const BLOCKED: &str = r#"while_blocked() {
+  local -x XDG_RUNTIME_DIR=$PWD
+  rm -f typed unread; mkfifo typed unread; exec 6<>typed 8<>unread
+  head -c 65000 /dev/zero >&8
+  GUEST --name blocked <&6 >&8 & vm=$!
+  until grep -qs pipe_write /proc/$vm/task/*/wchan; do sleep 0.05; done
+  echo >&6; sleep 0.1
+  eval "$1" && wait $vm
+}"#;
+
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let mut session = Session::new("endings");
     let waits = session.bare_command("waits", "up: tsc; print; key: wait; print; exit 7");
@@ -50,6 +61,9 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "closed-pipe",
             &format!("{chatters} | head -n 1; (exit ${{PIPESTATUS[0]}})"),
         )
+        .step("define-blocked", &BLOCKED.replace("GUEST", &chatters))
+        .step("blocked-signal", "while_blocked 'kill $vm'")
+        .step("blocked-stop", "while_blocked 'pmcvm stop blocked'")
         .bare("crash", "crash", "")
         .step(
             "small",
@@ -100,6 +114,12 @@ fn an_ignored_signal_stays_ignored() {
 #[test]
 fn a_closed_pipe_ends_the_run() {
     RESULTS.step("closed-pipe").exits(141);
+}
+
+#[test]
+fn a_vm_whose_console_is_blocked_can_still_be_ended() {
+    RESULTS.step("blocked-signal").exits(143);
+    RESULTS.step("blocked-stop").exits(0);
 }
 
 #[test]

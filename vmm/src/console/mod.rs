@@ -6,11 +6,13 @@ use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::timerfd::TimerFd;
 
 pub use terminal::RawTerminal;
 
@@ -21,6 +23,7 @@ use crate::machine::{Ending, Outcome};
 /// Ctrl-A, as in QEMU and screen. Ctrl-C belongs to the guest.
 const ESCAPE: u8 = 0x01;
 const MOST_BACKLOG: usize = 64 * 1024;
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Standard output, unbuffered, and patient if someone else has made it non-blocking.
 pub struct Output(File);
@@ -55,6 +58,9 @@ pub struct Input {
     watching: bool,
     port: Arc<Mutex<SerialPort>>,
     drained: EventFd,
+    /// Input that found the port busy, and the timer that offers it again.
+    unsent: Vec<u8>,
+    retry: TimerFd,
     terminal: Option<RawTerminal>,
     escaped: bool,
     ending: Ending,
@@ -77,6 +83,8 @@ impl Input {
             watching: false,
             port,
             drained,
+            unsent: Vec::new(),
+            retry: TimerFd::new()?,
             terminal,
             escaped: false,
             ending,
@@ -107,11 +115,8 @@ impl Input {
         match source.read(&mut buffer) {
             Ok(length @ 1..) => {
                 let bytes = self.without_escapes(&buffer[..length]);
-                let mut port = lock(&self.port);
-                port.send_to_guest(&bytes);
-                let full = port.backlog() >= MOST_BACKLOG;
-                drop(port);
-                if full {
+                self.unsent.extend(bytes);
+                if self.deliver() >= MOST_BACKLOG {
                     self.pause(ops);
                 }
             }
@@ -122,6 +127,17 @@ impl Input {
                 self.source = None;
             }
         }
+    }
+
+    /// Returns how much input is waiting. A vCPU holds the port for as long as our output is
+    /// blocked, and this thread must still answer signals then.
+    fn deliver(&mut self) -> usize {
+        let Ok(mut port) = self.port.try_lock() else {
+            let _ = self.retry.reset(RETRY_INTERVAL, None);
+            return self.unsent.len();
+        };
+        port.send_to_guest(&std::mem::take(&mut self.unsent));
+        port.backlog()
     }
 
     fn without_escapes(&mut self, typed: &[u8]) -> Vec<u8> {
@@ -141,6 +157,7 @@ impl Input {
 impl MutEventSubscriber for Input {
     fn init(&mut self, ops: &mut EventOps) {
         self.ending.watch(ops, &self.drained);
+        self.ending.watch(ops, &self.retry);
         self.resume(ops);
     }
 
@@ -148,6 +165,11 @@ impl MutEventSubscriber for Input {
         if events.fd() == self.drained.as_raw_fd() {
             let _ = self.drained.read();
             self.resume(ops);
+        } else if events.fd() == self.retry.as_raw_fd() {
+            let _ = self.retry.clear();
+            if self.deliver() < MOST_BACKLOG {
+                self.resume(ops);
+            }
         } else {
             self.transfer(ops);
         }

@@ -27,6 +27,7 @@ const LONGEST_REQUEST: usize = 4096;
 const LONGEST_WAIT_FOR_REQUEST: Duration = Duration::from_secs(10);
 /// A request may come just as the one before it is finishing.
 const LONGEST_WAIT_FOR_TURN: Duration = Duration::from_secs(1);
+const LONGEST_WAIT_TO_STOP: Duration = Duration::from_millis(250);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Server {
@@ -129,6 +130,21 @@ impl Server {
         }
     }
 
+    /// Ends the VM even if it is busy, or a vCPU is blocked on its console.
+    fn stop(&self) {
+        let ending = self.ending.clone();
+        let _ = thread::Builder::new().spawn(move || {
+            thread::sleep(LONGEST_WAIT_TO_STOP);
+            ending.finish(Ok(Outcome::Stopped));
+        });
+        let _ = self.with_vm(None, |vm| {
+            vm.release();
+            vm.end();
+            Ok(())
+        });
+        self.ending.finish(Ok(Outcome::Stopped));
+    }
+
     fn carry_out(&self, connection: &UnixStream) -> Result<()> {
         let (request, mut files) = read_request(connection)?;
         let reply = |reply: Reply| write_line(connection, &reply);
@@ -146,16 +162,8 @@ impl Server {
             }
             Request::Resume => (self.with_vm(None, Vm::resume)).and_then(|()| reply(Reply::Done)),
             Request::Stop => {
-                let end = || {
-                    let _ = reply(Reply::Done);
-                    self.ending.finish(Ok(Outcome::Stopped));
-                };
-                let in_good_order = self.with_vm(None, |vm| {
-                    vm.release();
-                    end();
-                    Ok(())
-                });
-                in_good_order.unwrap_or_else(|_| end());
+                let _ = reply(Reply::Done);
+                self.stop();
                 Ok(())
             }
             Request::Watch => {

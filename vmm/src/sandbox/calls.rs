@@ -19,7 +19,7 @@ const ALWAYS: &[c_long] = &[
     // Waiting and time.
     SYS_futex, SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_sched_yield,
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_restart_syscall,
-    SYS_timer_create, SYS_timer_settime, SYS_timer_delete,
+    SYS_timer_create, SYS_timer_settime, SYS_timer_delete, SYS_timerfd_settime,
     // Signals, and whether the terminal is ours.
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_sigaltstack,
     SYS_getpid, SYS_gettid, SYS_getpgrp,
