@@ -28,6 +28,8 @@ fn faults() -> Vec<(String, String, &'static str)> {
     }
     let corrupt_go = format!("meddle go corrupt | {RECEIVER}");
     faults.push(("corrupt-go".into(), corrupt_go, "checksum"));
+    let late_go = format!("meddle go run \"sleep 6\" | {RECEIVER}");
+    faults.push(("late-go".into(), late_go, "stopped answering"));
     for phase in ["pages", "state"] {
         let transport = format!("meddle {phase} run ./kill-b | {RECEIVER}");
         faults.push((format!("killed-{phase}"), transport, "the other side has"));

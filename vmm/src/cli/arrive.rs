@@ -134,6 +134,8 @@ pub fn receive(args: &Receive) -> Result<ExitCode> {
                 return Ok(signalled);
             }
             let mut receiver = Receiver::new(connection.try_clone()?, connection);
+            // Signals wait while the offer is read.
+            receiver.hurry();
             if let Answer::Taken(arrival) = consider(&mut receiver, common, &allowed)? {
                 drop(listener);
                 return take_in(*arrival, receiver, launched);
@@ -200,6 +202,7 @@ impl Arrival {
         manifest.name = common.name.clone().unwrap_or(manifest.name);
         let (machine, disks) = arrival::prepare(&mut manifest, allowed, common.launch.timeout)?;
         let (directory, name) = (Directory::open()?, manifest.name.clone());
+        directory.sweep()?;
         Ok(Self {
             name_comes_from: directory.check_free(&name, sender)?,
             claim: Claim { directory, name },

@@ -87,7 +87,11 @@ pub fn run(
     let directory = Directory::open().inspect_err(|error| {
         log::warn!("`pmcvm list` and its kin cannot reach this VM: {error:#}");
     });
-    let listener = (directory.iter().next().map(|it| it.claim(&name, None))).transpose()?;
+    let claim = |directory: &Directory| {
+        directory.sweep()?;
+        directory.claim(&name, None)
+    };
+    let listener = directory.iter().next().map(claim).transpose()?;
     let _claim = directory.map(|directory| Claim {
         directory,
         name: name.clone(),

@@ -155,7 +155,6 @@ impl Directory {
 
     /// Takes a name that is free, or that the process `from` has.
     pub fn claim(&self, name: &str, from: Option<u32>) -> Result<UnixListener> {
-        self.sweep()?;
         let (socket, _alone) = (self.socket(name), self.lock()?);
         if self.holder_among(name, from)?.is_some() {
             fs::remove_file(&socket)?;

@@ -5,8 +5,10 @@
 //! the paused machine.
 
 pub mod arrival;
+mod disks;
 mod pages;
 pub mod receive;
+mod round;
 pub mod send;
 pub mod snapshot;
 pub mod stream;
@@ -14,10 +16,11 @@ pub mod stream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use vpmc::{BackendKind, Plan};
 
+use self::disks::Disks;
 use crate::config::{MEMORY_MIB, VCPUS};
 use crate::disk::Disk;
 use crate::machine::{MOST_VIRTIO_DEVICES, Outcome, Processor, Remote};
@@ -91,7 +94,7 @@ pub struct Incompatible(pub String);
 pub struct Vm {
     pub remote: Remote,
     pub manifest: Manifest,
-    disks: Vec<Arc<Disk>>,
+    disks: Disks,
     on_host_files: bool,
 }
 
@@ -105,7 +108,7 @@ impl Vm {
         Self {
             remote,
             manifest,
-            disks,
+            disks: Disks::new(disks),
             on_host_files,
         }
     }
@@ -123,14 +126,14 @@ impl Vm {
 
     /// The guest runs only while it holds its disks' locks.
     pub fn resume(&mut self) -> Result<()> {
-        self.lock_disks()?;
+        self.disks.lock()?;
         self.remote.resume()
     }
 
     /// Ends the VM. Its disks are free for another at once, if it can be paused first.
     pub fn release(&mut self) {
         if !self.on_host_files && self.remote.pause().is_ok() {
-            self.unlock_disks();
+            self.disks.unlock();
         }
     }
 
@@ -143,7 +146,7 @@ impl Vm {
         let was_paused = self.remote.is_paused();
         work(self).map_err(|error| {
             let (back, how) = match was_paused {
-                true => (self.lock_disks(), "is still paused"),
+                true => (self.disks.lock(), "is still paused"),
                 false => (self.resume(), "keeps running"),
             };
             let name = &self.manifest.name;
@@ -156,21 +159,6 @@ impl Vm {
                 true => Incompatible(text).into(),
                 false => anyhow::Error::msg(text),
             }
-        })
-    }
-
-    fn lock_disks(&self) -> Result<()> {
-        self.disks.iter().try_for_each(|disk| disk.lock())
-    }
-
-    fn unlock_disks(&self) {
-        self.disks.iter().for_each(|disk| disk.unlock());
-    }
-
-    fn flush_disks(&self) -> Result<()> {
-        let mut writable = self.disks.iter().filter(|disk| !disk.is_read_only());
-        writable.try_for_each(|disk| {
-            (disk.flush()).with_context(|| format!("cannot flush {}", disk.path().display()))
         })
     }
 }

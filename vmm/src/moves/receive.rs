@@ -1,13 +1,41 @@
 //! The receiving side of a live migration.
 
 use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::send::LONGEST_SILENCE;
 use super::stream::{self, Message, Stream};
 use super::{Incompatible, Manifest, Vm};
 
-pub struct Receiver(Stream<File, File>);
+/// For a message that is due at once. By the time that a sender gives up waiting, we have decided.
+const LONGEST_WAIT: Duration = Duration::from_secs(LONGEST_SILENCE.as_secs() / 2);
+
+pub struct Receiver(Stream<Input, File>);
+
+/// A socket or a pipe. Only the first could have a timeout of its own.
+struct Input {
+    file: File,
+    deadline: Option<Instant>,
+}
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Some(deadline) = self.deadline {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let timeout = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
+            let readable = PollFd::new(self.file.as_fd(), PollFlags::POLLIN);
+            if left.is_zero() || poll(&mut [readable], timeout)? == 0 {
+                return Err(ErrorKind::WouldBlock.into());
+            }
+        }
+        self.file.read(buffer)
+    }
+}
 
 pub struct Offer {
     pub manifest: Manifest,
@@ -16,8 +44,14 @@ pub struct Offer {
 }
 
 impl Receiver {
-    pub fn new(input: File, output: File) -> Self {
-        Self(Stream::new(input, output))
+    pub fn new(file: File, output: File) -> Self {
+        let deadline = None;
+        Self(Stream::new(Input { file, deadline }, output))
+    }
+
+    /// The next message must come soon.
+    pub fn hurry(&mut self) {
+        self.0.input.deadline = Some(Instant::now() + LONGEST_WAIT);
     }
 
     /// Gives `None` if the other side left without a word.
@@ -49,6 +83,7 @@ impl Receiver {
 
     /// Takes in the VM, and runs it if it was running. After a failure the guest has not run.
     pub fn take_in(&mut self, vm: &mut Vm) -> Result<()> {
+        self.0.input.deadline = None;
         self.accept()?;
         let (machine, paused) = loop {
             match self.0.receive(Some(vm.remote.ram()))? {
@@ -58,13 +93,15 @@ impl Receiver {
             }
         };
         (vm.remote.restore(*machine)).context("cannot take on the VM's state")?;
+        // An order that was held up on its way must not start a guest that has been resumed since.
+        self.hurry();
         self.0.send(&Message::Ready)?;
         let Message::Go = self.0.receive(None)? else {
             return Err(stream::out_of_turn());
         };
-        let started = if paused { vm.lock_disks() } else { vm.resume() };
+        let started = if paused { vm.disks.lock() } else { vm.resume() };
         // The sender will want them back as soon as it hears of this.
-        started.inspect_err(|_| vm.unlock_disks())
+        started.inspect_err(|_| vm.disks.unlock())
     }
 
     /// The VM is ours whether or not the sender hears this.

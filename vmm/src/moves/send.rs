@@ -12,14 +12,13 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::pages::{DirtyLog, PageSet};
+use super::round::{Next, Round};
 use super::stream::{self, Message, Stream};
 use super::{Incompatible, Vm, printable};
 use crate::memory::PAGE_SIZE;
 
 /// While the guest is paused, a receiver that is silent for this long is given up.
-const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-/// Another round would not shorten the downtime by much.
-const FEW_PAGES: u64 = 16;
+pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// Between rounds that gain nothing, so that an impossible goal does not fill a host CPU.
 const BREATHER: Duration = Duration::from_millis(10);
 
@@ -71,6 +70,10 @@ pub fn migrate(
     observer: &mut dyn Observer,
 ) -> Result<Summary> {
     vm.ensure_movable()?;
+    if !options.dry_run {
+        // It has let go of them if an earlier move ended in doubt.
+        vm.disks.lock()?;
+    }
     let start = Instant::now();
     let mut sender = Sender {
         socket,
@@ -89,7 +92,8 @@ pub fn migrate(
             let name = &vm.manifest.name;
             Err(anyhow!(
                 "{cause:#}\nThe receiver was told to run {name}, and may be doing so. {name} stays \
-                 paused here: `pmcvm stop` it if it runs there, and otherwise `pmcvm resume` it"
+                 paused here. If it runs there, `pmcvm stop` it here. Otherwise stop the receiver \
+                 if it is still listed as arriving, and then `pmcvm resume` it here"
             ))
         }
     });
@@ -128,14 +132,14 @@ impl Sender<'_> {
 
         let (paused, pause) = (vm.remote.is_paused(), Instant::now());
         let machine = Box::new(vm.remote.save()?);
-        vm.flush_disks()?;
+        vm.disks.flush()?;
         pending.add(&log.take(vm.remote.vm(), vm.remote.ram())?);
         self.copy(vm, &pending)?;
         self.stream.send(&Message::State { machine, paused })?;
         self.expect(|answer| matches!(answer, Message::Ready))?;
 
         ensure!(self.observer.commit(), "the migration was called off");
-        vm.unlock_disks();
+        vm.disks.unlock();
         // A frame that could not be written whole cannot be taken for `Go`.
         self.stream.send(&Message::Go)?;
         match self.stream.receive(None) {
@@ -167,24 +171,26 @@ impl Sender<'_> {
     fn copy_while_running(&mut self, vm: &Vm, log: &DirtyLog, goal: Duration) -> Result<PageSet> {
         let (kvm, ram) = (vm.remote.vm(), vm.remote.ram());
         let mut pending = PageSet::in_use(ram, vm.remote.page_map())?;
-        let (mut time_spent, mut pages_sent) = (Duration::ZERO, 0);
         loop {
             let (start, pages) = (Instant::now(), pending.len());
             self.copy(vm, &pending)?;
             // Whatever is still in a buffer, ours or a disk's, would add to the downtime.
             self.stream.send(&Message::Sync)?;
             self.expect(|answer| matches!(answer, Message::Sync))?;
-            (time_spent, pages_sent) = (time_spent + start.elapsed(), pages_sent + pages);
-            vm.flush_disks()?;
+            let took = start.elapsed();
+            vm.disks.flush()?;
 
             pending = log.take(kvm, ram)?;
-            let left = pending.len();
-            let is_shrinking = left > FEW_PAGES && left <= pages / 2;
-            if !is_shrinking {
-                if time_spent.mul_f64(left as f64 / pages_sent.max(1) as f64) <= goal {
-                    return Ok(pending);
-                }
-                thread::sleep(BREATHER);
+            let round = Round {
+                is_first: self.rounds == 1,
+                pages,
+                took,
+                left: pending.len(),
+            };
+            match round.next(goal) {
+                Next::Pause => return Ok(pending),
+                Next::Copy => {}
+                Next::CopyAfterBreather => thread::sleep(BREATHER),
             }
         }
     }

@@ -55,7 +55,7 @@ pub fn save(vm: &mut Vm, [mut state, memory]: [File; 2], stay_paused: bool) -> R
     let resumes = !stay_paused && !vm.remote.is_paused();
     vm.or_carry_on(|vm| {
         let machine = vm.remote.save()?;
-        vm.flush_disks()?;
+        vm.disks.flush()?;
         let in_use = PageSet::in_use(vm.remote.ram(), vm.remote.page_map())?;
         let (memory_crc32, bytes) = (write_memory(vm.remote.ram(), &in_use, &memory))
             .context("cannot write the snapshot's memory")?;
@@ -63,7 +63,7 @@ pub fn save(vm: &mut Vm, [mut state, memory]: [File; 2], stay_paused: bool) -> R
             manifest: vm.manifest.clone(),
             machine,
             memory_crc32,
-            disks_modified: vm.disks.iter().map(|disk| disk.modified()).collect(),
+            disks_modified: vm.disks.times(),
         })?;
         if resumes {
             vm.resume()?;
@@ -80,6 +80,7 @@ pub fn save(vm: &mut Vm, [mut state, memory]: [File; 2], stay_paused: bool) -> R
 impl Snapshot {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(STATE_FILE);
+        refuse_link(&path)?;
         ensure!(
             path.is_file(),
             "{} is not a snapshot: it has no file {STATE_FILE} that you can read; \
@@ -103,10 +104,9 @@ impl Snapshot {
 
     /// Puts the snapshot in an empty VM, and leaves it paused.
     pub fn restore(self, folder: &Path, vm: &mut Vm, disks_may_differ: bool) -> Result<()> {
-        vm.lock_disks()?;
-        for (number, disk) in vm.disks.iter().enumerate() {
-            ensure!(
-                disks_may_differ || self.disks_modified.get(number) == Some(&disk.modified()),
+        vm.disks.lock()?;
+        if !disks_may_differ && let Some(disk) = vm.disks.changed_since(&self.disks_modified) {
+            bail!(
                 "the disk {} has been modified since the snapshot, and a guest that remembers its old \
                  contents would corrupt it; put back a copy from that time with `cp -p`, or give \
                  --trust-disks if only the timestamp differs",
@@ -114,10 +114,22 @@ impl Snapshot {
             );
         }
         let path = folder.join(MEMORY_FILE);
+        refuse_link(&path)?;
         read_memory(&path, vm.remote.ram(), self.memory_crc32)
             .with_context(|| path.display().to_string())?;
         (vm.remote.restore(self.machine)).context("cannot take on the snapshot's state")
     }
+}
+
+/// A snapshot from someone else must not make us read another file of the host.
+fn refuse_link(path: &Path) -> Result<()> {
+    ensure!(
+        !path.is_symlink(),
+        "{} is a symbolic link, and a snapshot's files must lie in its folder; \
+         copy the snapshot with `cp -rL` if you trust it",
+        path.display()
+    );
+    Ok(())
 }
 
 fn checksum(contents: &Value) -> u32 {

@@ -58,7 +58,7 @@ pub enum Message {
 }
 
 pub struct Stream<R, W> {
-    input: R,
+    pub(super) input: R,
     output: W,
     received: Hasher,
     sent: Hasher,

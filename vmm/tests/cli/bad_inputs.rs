@@ -68,7 +68,6 @@ pub fn junk(size: usize) -> [Vec<u8>; 6] {
 /// Puts in `folder` the good files that the commands name beside `input`.
 pub fn furnish(pmcvm: &Path, folder: &Path) {
     fs::create_dir(folder.join("snapshot")).unwrap();
-    symlink("../input", folder.join("snapshot/state.json")).unwrap();
     symlink("input", folder.join("input.vmdk")).unwrap();
     fs::write(folder.join("host"), intel_dump(0x306f2)).unwrap();
     run_capped(pmcvm, folder, "true", "selftest --save-guest kernel").exits(0);
@@ -77,6 +76,8 @@ pub fn furnish(pmcvm: &Path, folder: &Path) {
 /// Runs the shell command `setup`, and then `pmcvm` under the memory cap. A hang gives status 137.
 pub fn run_capped(pmcvm: &Path, folder: &Path, setup: &str, arguments: &str) -> Output {
     let cap = MEMORY_CAP_MIB << 10;
+    // A snapshot's file may not be a symbolic link.
+    let setup = format!("{setup}; ln -Pf input snapshot/state.json 2>/dev/null");
     let script = format!("{setup}; ulimit -v {cap}; timeout -s KILL 120 \"$0\" {arguments}; exit");
     let mut shell = Command::new("bash");
     shell.args(["-c", &script]).arg(pmcvm).current_dir(folder);
