@@ -73,11 +73,16 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
     );
     let outputs = (args.output.iter().map(|path| Output::new(path))).collect::<Result<Vec<_>>>()?;
     let symbols = args.symbols.as_deref().map(SymbolFile::read).transpose()?;
-    let config = args.vm.config()?;
-    if let Some(config) = config.as_ref().filter(|_| !args.is_by_clock()) {
+    let mut config = args.vm.config()?;
+    if let Some(config) = config.as_mut().filter(|_| !args.is_by_clock()) {
         // Say so before a guest has booted in vain.
         args.event_beside(None)?;
-        args.event_beside(host::plan_for(config)?.counters.as_ref())?;
+        let counters = host::plan_for(config)?.counters;
+        args.event_beside(counters.as_ref())?;
+        // A guest with counters is kept to their kind of core in any case.
+        if counters.is_none() {
+            HostCounters::survey(|pmu| pmu.core_type.is_none())?.keep_in_sight(config)?;
+        }
     }
     args.vm.watch(config.as_ref(), |vm| {
         let options = Options {
@@ -95,7 +100,7 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
         if args.duration.is_none() && !vm.runs_our_command() {
             log::info!("profiling {name} until Ctrl-C");
         }
-        let profile = profiler::record(&vm, &options)?;
+        let (profile, ending) = profiler::record(&vm, &options)?;
         vm.leave();
 
         for warning in &profile.warnings {
@@ -117,7 +122,7 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
             true => super::print_json(&as_json(args, &name, &profile))?,
             false => super::print(&as_table(args, &caption, &profile))?,
         }
-        written.into_iter().collect()
+        written.into_iter().chain([ending]).collect()
     })
 }
 

@@ -204,7 +204,7 @@ fn tables(about: &About, activity: &Activity, timeline: &VecDeque<(f64, Paging)>
         Some(BackendKind::Kvm) => "With vpmc.backend=kvm, only KVM sees the counters.\n\n".into(),
         Some(_) => counters(vcpus, &rate) + "\n\n",
     };
-    format!("{title}\n\n{exits}\n\n{counters}{paging}")
+    format!("{title}\n\n{exits}\n\n{counters}Paging, in each interval:\n{paging}")
 }
 
 fn counters(vcpus: &[Vcpu], rate: &dyn Fn(u64) -> String) -> String {
@@ -234,7 +234,11 @@ fn counters(vcpus: &[Vcpu], rate: &dyn Fn(u64) -> String) -> String {
         rows[first][0] = vcpu.vcpu.to_string();
         rows[first].extend([vcpu.overflow_interrupts, vcpu.lost_counts].map(rate));
     }
-    figures(4, rows)
+    let note = match vcpus.iter().any(|vcpu| vcpu.forgotten_settings > 0) {
+        true => "\nA counter has had too many settings to follow, so rates may be too low.",
+        false => "",
+    };
+    figures(4, rows) + note
 }
 
 /// At most five characters, and never zero for something that happened.

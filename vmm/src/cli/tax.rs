@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 
 use super::report::{Destination, cells, count, figures, mib, mib_change, or_dash, percent};
 use super::watched;
-use crate::host::{Local, Machine};
 use crate::machine::Pinned;
 use crate::watch::host_counters::HostCounters;
 use crate::watch::protocol::Method;
@@ -40,10 +39,7 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
     let host =
         HostCounters::survey(|pmu| config.affinity.iter().any(|cpu| pmu.cpus.contains(cpu)))?;
     let (events, mut report) = (host.ledger()?, args.destination.open()?);
-    // On a hybrid processor, a counter sees a thread only on its own kind of core.
-    let mut cpus = Local.allowed_cpus()?;
-    cpus.retain(|cpu| host.pmu.cpus.contains(cpu));
-    let _pinned = Pinned::to(&cpus)?;
+    let _pinned = Pinned::to(&host.keep_in_sight(&mut config)?)?;
 
     let status = args.vm.run(&config, |vm| {
         let tax = unless_gone(tax::measure(&vm, events))?;

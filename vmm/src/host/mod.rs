@@ -16,7 +16,7 @@ use crate::moves::Incompatible;
 pub use local::{Local, execute_cpuid};
 use stored::Description;
 use survey::Probe;
-pub use survey::{Depth, Machine, Profile};
+pub use survey::{Depth, Machine, Profile, pmu_number};
 use survey::{Kvm, KvmAccess};
 
 /// Names a CPUID dump whose identity stands in for this host's, so that tests can show a guest

@@ -198,12 +198,20 @@ fn has_event_source(machine: &impl Machine) -> bool {
 
 /// The CPUs of one type. `None` unless the kernel drives this processor as a hybrid.
 pub fn cpus_of(machine: &impl Machine, core_type: CoreType) -> Option<Vec<usize>> {
-    let name = if core_type == CoreType::Performance {
-        "cpu_core"
-    } else {
-        "cpu_atom"
+    cpu_list(&read_pmu_file(machine, core_type, "cpus")?).ok()
+}
+
+/// The `type` by which perf knows a hybrid processor's PMU.
+pub fn pmu_number(machine: &impl Machine, core_type: CoreType) -> Option<u32> {
+    read_pmu_file(machine, core_type, "type")?.parse().ok()
+}
+
+fn read_pmu_file(machine: &impl Machine, core_type: CoreType, file: &str) -> Option<String> {
+    let name = match core_type {
+        CoreType::Performance => "cpu_core",
+        _ => "cpu_atom",
     };
-    cpu_list(&machine.read(&format!("{EVENT_SOURCES}/{name}/cpus"))?).ok()
+    machine.read(&format!("{EVENT_SOURCES}/{name}/{file}"))
 }
 
 /// P-cores first, and only among the CPUs that this process may use.

@@ -88,6 +88,8 @@ pub struct Vcpu {
     pub overflow_interrupts: u64,
     pub lost_counts: u64,
     pub counters: Vec<Counter>,
+    /// If not zero, `counters` may lack events, or have too few of them.
+    pub forgotten_settings: u64,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -146,15 +148,16 @@ impl Vcpu {
             devices: rise(&|it| it.returns.devices),
             signals: rise(&|it| it.returns.signals),
         };
-        let [faults, port_io, mmio, halts, host_interrupts] = [
-            "pf_taken",
-            "io_exits",
-            "mmio_exits",
-            "halt_exits",
-            "irq_exits",
-        ]
-        .map(kvm);
-        let named = faults + port_io + mmio + halts + host_interrupts + by_cause.counter_registers;
+        // Before Linux 5.19, KVM counts only the faults that it has resolved.
+        let faults = match now.kvm.contains_key("pf_taken") {
+            true => kvm("pf_taken"),
+            false => kvm("pf_fixed"),
+        };
+        let [mmio, halts, host_interrupts] = ["mmio_exits", "halt_exits", "irq_exits"].map(kvm);
+        // The trap that catches RDPMC writes to a port.
+        let port_io = kvm("io_exits").saturating_sub(by_cause.rdpmc_traps);
+        let counter_registers = by_cause.counter_registers + by_cause.rdpmc_traps;
+        let named = faults + port_io + mmio + halts + host_interrupts + counter_registers;
         let settings = |it: &'_ VcpuTotals| it.counters.clone().map_or(Vec::new(), |it| it.uses);
         let earlier = settings(then);
         Self {
@@ -167,7 +170,7 @@ impl Vcpu {
                 mmio,
                 halts,
                 host_interrupts,
-                counter_registers: by_cause.counter_registers,
+                counter_registers,
                 other: kvm("exits").saturating_sub(named),
             },
             returns: Returns {
@@ -179,6 +182,7 @@ impl Vcpu {
             },
             overflow_interrupts: rise(&|it| it.overflow_interrupts),
             lost_counts: rise(&|it| it.counters.as_ref().map_or(0, |it| it.losses)),
+            forgotten_settings: rise(&|it| it.counters.as_ref().map_or(0, |it| it.forgotten)),
             counters: (settings(now).into_iter())
                 .filter_map(|setting| Counter::since(setting, &earlier, seconds))
                 .collect(),

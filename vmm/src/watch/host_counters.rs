@@ -2,16 +2,15 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use perf_event_open_sys::bindings as sys;
-use vpmc::{
-    BackendKind, Backing, CoreType, CounterPlan, EventClass, EventName, Model, Pmu, Settings,
-};
+use vpmc::{BackendKind, Backing, CounterPlan, EventClass, EventName, Model, Pmu, Settings};
 
 use super::protocol::{EventCode, Method};
-use crate::host::{Depth, Local, Machine, Profile};
+use crate::config::Config;
+use crate::host::{self, Depth, Local, Machine, Profile};
 
 pub struct HostCounters {
     profile: Profile,
-    pub pmu: Pmu,
+    pmu: Pmu,
     /// A hybrid processor's PMUs are known by number.
     number: Option<u32>,
 }
@@ -25,22 +24,31 @@ impl HostCounters {
         let pmu = (pmu.filter(|pmu| pmu.general > 0).cloned())
             .context("this host has no hardware counters; `pmcvm host` says why")?;
         profile.ensure_perf_sees_guests()?;
-        let number = pmu.core_type.and_then(|core_type| {
-            let name = if core_type == CoreType::Performance {
-                "cpu_core"
-            } else {
-                "cpu_atom"
-            };
-            Local
-                .read(&format!("/sys/bus/event_source/devices/{name}/type"))?
-                .parse()
-                .ok()
-        });
+        let number = (pmu.core_type).and_then(|core_type| host::pmu_number(&Local, core_type));
         Ok(Self {
             profile,
             pmu,
             number,
         })
+    }
+
+    /// On a hybrid processor, a counter sees a thread only on its own kind of core. Keeps the
+    /// vCPUs to those, and returns them. Elsewhere it returns none.
+    pub fn keep_in_sight(&self, config: &mut Config) -> Result<Vec<usize>> {
+        if self.number.is_none() {
+            return Ok(Vec::new());
+        }
+        let mut cpus = Local.allowed_cpus()?;
+        cpus.retain(|cpu| self.pmu.cpus.contains(cpu));
+        if config.affinity.is_empty() {
+            config.affinity.clone_from(&cpus);
+        }
+        ensure!(
+            config.affinity.iter().any(|cpu| cpus.contains(cpu)),
+            "the host's counters for this are on CPUs {cpus:?}; name some in sched.cpu.affinity"
+        );
+        config.affinity.retain(|cpu| cpus.contains(cpu));
+        Ok(cpus)
     }
 
     /// Takes the names of `pmcvm events`, and raw codes in the host's own encoding.

@@ -249,7 +249,7 @@ impl Alarm {
                 (sys::PERF_RECORD_LOST, _) => Some(Overflow::Lost {
                     count: word(next + 16),
                 }),
-                // The host has stopped the event until its next tick.
+                // The host has stopped the event until its next tick, which may cost more.
                 (sys::PERF_RECORD_THROTTLE, _) => Some(Overflow::Lost { count: 1 }),
                 _ => None,
             });

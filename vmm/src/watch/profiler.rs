@@ -45,7 +45,8 @@ struct Profiler<'a> {
     profile: Profile,
 }
 
-pub fn record(vm: &Subject, options: &Options) -> Result<Profile> {
+/// A failure that comes after the first samples is returned beside them.
+pub fn record(vm: &Subject, options: &Options) -> Result<(Profile, Result<()>)> {
     let mut profiler = Profiler {
         vm,
         options,
@@ -61,8 +62,12 @@ pub fn record(vm: &Subject, options: &Options) -> Result<Profile> {
             warnings: Vec::new(),
         },
     };
-    unless_gone(profiler.run())?;
-    Ok(profiler.finish())
+    let ending = unless_gone(profiler.run()).map(drop);
+    let profile = profiler.finish();
+    match ending {
+        Err(error) if profile.recording.samples().is_empty() => Err(error),
+        _ => Ok((profile, ending)),
+    }
 }
 
 impl Profiler<'_> {
@@ -179,6 +184,10 @@ impl Profiler<'_> {
             (Err(_), None) => Some(format!("{address:#x}")),
         };
         for (sample, stack) in self.unnamed.drain(..) {
+            if self.profile.recording.text_bytes() > self.options.most_bytes {
+                self.room = None;
+                break;
+            }
             self.profile.recording.add(sample, &stack, &name_at);
         }
     }
@@ -194,8 +203,12 @@ impl Profiler<'_> {
         let (lost, all) = (count(|it| it == Doing::Lost), count(|_| true));
         match (&self.kernel, &self.options.symbols) {
             (Ok(kernel), _) if kernel.differs_from_file => self.warn(
-                "--symbols describes a kernel of another size than the guest's, so names are \
+                "--symbols has its functions in other places than the guest's kernel, so names are \
                  likely to be wrong; leave it out, or give the file of this very build",
+            ),
+            (Ok(_), Some(file)) if file.text().is_none() => self.warn(
+                "--symbols lacks _text, so it cannot follow KASLR, and its names are wrong unless \
+                 it is from this boot; give the whole file",
             ),
             (Ok(kernel), _) if !kernel.has_orc() => self.warn(
                 "found no ORC tables, so stacks follow frame pointers. If they are cut short, give \
@@ -214,7 +227,9 @@ impl Profiler<'_> {
             ));
         }
         if lost > 0 {
-            self.warn(format!("{lost} of {all} samples were lost; lower -F"));
+            self.warn(format!(
+                "at least {lost} of {all} samples were lost; lower -F"
+            ));
         } else if all == 0 {
             self.warn(
                 "there are no samples: the guest was idle or paused, or ended before --delay. \

@@ -45,6 +45,7 @@ pub struct Recording {
     samples: Vec<(Sample, usize)>,
     /// The name of each address, until the guest's modules change.
     known: HashMap<u64, usize>,
+    text_bytes: usize,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -82,7 +83,17 @@ impl Recording {
             Doing::Lost => &[LOST],
         };
         stack.extend(ours.iter().map(|&name| names.number(name.into())));
-        self.samples.push((sample, self.stacks.number(stack)));
+        let known_stacks = self.stacks.values.len();
+        let stack = self.stacks.number(stack);
+        if stack == known_stacks {
+            self.text_bytes += self.frames(stack).map(|name| name.len() + 1).sum::<usize>();
+        }
+        self.samples.push((sample, stack));
+    }
+
+    /// What the stacks take when they are spelled out. The guest chooses how long a name is.
+    pub fn text_bytes(&self) -> usize {
+        self.text_bytes
     }
 
     pub fn forget_addresses(&mut self) {

@@ -20,6 +20,9 @@ pub struct Inspection {
     /// How often a count was found to have missed events, because the host took its counter away
     /// or throttled it. An [`Incident`](crate::Incident) tells only of the first time.
     pub losses: u64,
+    /// How often a counter has forgotten a setting, with its total, to make room for another.
+    #[serde(default)]
+    pub forgotten: u64,
 }
 
 /// One setting of one counter.
@@ -46,6 +49,7 @@ pub(super) struct Tally {
     pub events: u64,
     latest: Option<Program>,
     earlier: Vec<(Program, u64)>,
+    forgotten: u64,
 }
 
 impl Tally {
@@ -54,6 +58,7 @@ impl Tally {
             events: 0,
             latest: None,
             earlier: Vec::with_capacity(MOST_REMEMBERED),
+            forgotten: 0,
         }
     }
 
@@ -69,6 +74,7 @@ impl Tally {
         }
         if self.earlier.len() == MOST_REMEMBERED - 1 {
             self.earlier.remove(0);
+            self.forgotten += 1;
         }
         self.earlier.push(banked);
     }
@@ -85,6 +91,7 @@ impl VirtualPmu {
                 events,
                 latest,
                 earlier,
+                ..
             } = &counter.tally;
             let latest = latest.map(|program| (program, *events));
             for &(program, total) in latest.iter().chain(earlier) {
@@ -106,6 +113,7 @@ impl VirtualPmu {
         Inspection {
             uses,
             losses: self.host.losses,
+            forgotten: self.counters.iter().map(|it| it.tally.forgotten).sum(),
         }
     }
 

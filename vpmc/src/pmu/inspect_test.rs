@@ -49,6 +49,7 @@ fn a_guest_that_tries_every_event_fills_no_memory() {
         rig.write(AMD_SELECT, code | ALL);
     }
     assert_eq!(uses(&mut rig).len(), 32);
+    assert_eq!(rig.pmu.inspect().forgotten, 199 - 32);
 }
 
 #[test]

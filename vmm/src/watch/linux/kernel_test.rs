@@ -101,3 +101,14 @@ fn a_file_overrides_the_names_and_follows_kaslr() {
         Some(Missing::Image)
     );
 }
+
+#[test]
+fn a_file_of_another_build_is_noticed_although_its_code_ends_in_the_same_place() {
+    for (drift, differs) in [(0, false), (0x40, true)] {
+        let line = |n: u64| format!("{:x} t f{n}\n", TEXT + 0x100 * n + drift * (n / 900));
+        let ends = format!("{TEXT:x} T _text\n{:x} T _etext\n", TEXT + 0x4_0200);
+        let file = SymbolFile::parse(&(ends + &String::from_iter((1..1000).map(line)))).unwrap();
+        let kernel = Kernel::find(&guest(Release::V6_12), Some(&file)).unwrap();
+        assert_eq!(kernel.differs_from_file, differs);
+    }
+}

@@ -86,12 +86,15 @@ impl Kernel {
             };
             Some((orc::Format::of(memory, &table)?, table))
         };
-        let ends = [&own, &given].map(|all| all.as_ref()?.address_of("_etext"));
+        let differs = |(own, given): (&Symbols, &Symbols)| {
+            let ends = [own, given].map(|all| all.address_of("_etext"));
+            matches!(ends, [Some(own), Some(given)] if own != given) || !given.lines_up_with(own)
+        };
         Ok(Self {
             orc: orc(),
             module_list: landmark("modules"),
             modules: Vec::new(),
-            differs_from_file: matches!(ends, [Some(own), Some(given)] if own != given),
+            differs_from_file: own.as_ref().zip(given.as_ref()).is_some_and(differs),
             symbols: given.or(own).ok_or(Missing::Symbols)?,
         })
     }

@@ -27,6 +27,11 @@ const R13: u8 = 7;
 const BP_INDIRECT: u8 = 8;
 const SP_INDIRECT: u8 = 9;
 const AX: u8 = 10;
+/// Linux 7.1 gave them other numbers, which are the places in this list.
+#[rustfmt::skip]
+const RENUMBERED: [u8; 11] = [
+    UNCHANGED, AX, DX, SP, BP, DI, R10, R13, CALLERS_SP, SP_INDIRECT, BP_INDIRECT,
+];
 
 /// The registers that entry code uses as a base, each with its word in `pt_regs`.
 const SCRATCH: [(u8, u64); 5] = [(DX, 12), (DI, 14), (R10, 7), (R13, 2), (AX, 10)];
@@ -62,12 +67,13 @@ impl Table {
     }
 }
 
-/// How an entry's last byte gives its kind.
+/// How an entry's last two bytes give its bases and its kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub enum Format {
     Before6_4,
     #[default]
     Since6_4,
+    Since7_1,
 }
 
 impl Format {
@@ -77,7 +83,7 @@ impl Format {
         let length = (table.count as usize / 2).min(1024) * ENTRY_BYTES;
         let entries = memory.up_to(table.entries.wrapping_add(middle), length);
         let entries = entries.as_chunks().0;
-        [Self::Before6_4, Self::Since6_4]
+        [Self::Before6_4, Self::Since6_4, Self::Since7_1]
             .into_iter()
             .find(|format| {
                 let rules = entries.iter().filter_map(|&entry| format.decode(entry));
@@ -90,13 +96,17 @@ impl Format {
     fn decode(self, [sp0, sp1, bp0, bp1, bases, kind]: [u8; ENTRY_BYTES]) -> Option<Rule> {
         let kind = match self {
             Self::Before6_4 => kind & 3,
-            Self::Since6_4 => (kind & 7).checked_sub(2)?,
+            Self::Since6_4 | Self::Since7_1 => (kind & 7).checked_sub(2)?,
+        };
+        let base = |number: u8| match self {
+            Self::Since7_1 => RENUMBERED.get(usize::from(number)).copied(),
+            _ => Some(number),
         };
         Some(Rule {
             kind: *[Kind::Call, Kind::Registers, Kind::Interrupt].get(usize::from(kind))?,
-            sp_base: bases & 0xf,
+            sp_base: base(bases & 0xf)?,
             sp_offset: i16::from_le_bytes([sp0, sp1]),
-            bp_base: bases >> 4,
+            bp_base: base(bases >> 4)?,
             bp_offset: i16::from_le_bytes([bp0, bp1]),
         })
     }

@@ -32,16 +32,20 @@ fn saved_registers(ip: u64, cs: u64, sp: u64) -> [u64; 21] {
 
 #[test]
 fn an_interrupt_leads_back_through_the_task_to_its_system_call() {
-    for (format, call, registers) in [(Format::Before6_4, 0, 1), (Format::Since6_4, 2, 3 | 8)] {
+    for (format, sp, call, registers) in [
+        (Format::Before6_4, 5, 0, 1),
+        (Format::Since6_4, 5, 2, 3 | 8),
+        (Format::Since7_1, 3, 2, 3 | 8),
+    ] {
         let mut memory = Pieces::default();
         let [handler, switch, entry, function, system_call] =
             [0, 1, 2, 3, 4].map(|n| TEXT + 0x100 * n);
         let table = [
-            (handler, [16, 0, 0, 0, 5, call]),
+            (handler, [16, 0, 0, 0, sp, call]),
             (switch, [8, 0, 0, 0, 9, call]),
-            (entry, [0, 0, 0, 0, 5, registers]),
-            (function, [24, 0, 0, 0, 5, call]),
-            (system_call, [0, 0, 0, 0, 5, registers]),
+            (entry, [0, 0, 0, 0, sp, registers]),
+            (function, [24, 0, 0, 0, sp, call]),
+            (system_call, [0, 0, 0, 0, sp, registers]),
         ];
         memory.put_orc(ADDRESSES, ENTRIES, &table);
         // The call in `switch` is its last instruction, so it returns to the start of `entry`.
@@ -62,6 +66,7 @@ fn an_interrupt_leads_back_through_the_task_to_its_system_call() {
             entries: ENTRIES,
             count: 5,
         }];
+        assert_eq!(Format::of(&memory, &tables[0]), Some(format));
         assert_eq!(
             callers(
                 &memory,

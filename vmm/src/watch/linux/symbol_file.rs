@@ -6,11 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use elf::ElfStream;
-use elf::abi::{ELFMAGIC, SHF_EXECINSTR, STT_FILE, STT_SECTION};
+use elf::abi::{ELFMAGIC, SHF_EXECINSTR, SHT_SYMTAB, STT_FILE, STT_SECTION};
 use elf::endian::LittleEndian;
 
-use super::IMAGE_AREA;
 use super::symbols::{MOST_SYMBOLS, Symbols};
+use super::{IMAGE_AREA, string_at};
 use crate::input::Head;
 
 const LARGEST_MIB: usize = 64;
@@ -54,16 +54,16 @@ impl SymbolFile {
     fn from_elf(file: File) -> Result<Self> {
         let mut elf = ElfStream::<LittleEndian, _>::open_stream(file)?;
         let sections = elf.section_headers().clone();
-        let is_too_large = |section: &elf::section::SectionHeader| {
-            [elf::abi::SHT_SYMTAB, elf::abi::SHT_STRTAB].contains(&section.sh_type)
-                && section.sh_size > (LARGEST_MIB as u64) << 20
-        };
-        ensure!(!sections.iter().any(is_too_large), too_many());
-        let (table, names) = (elf.symbol_table()?)
-            .context("it has been stripped of its symbols; give one that has not")?;
+        let stripped = "it has been stripped of its symbols; give one that has not";
+        let table = (sections.iter().find(|it| it.sh_type == SHT_SYMTAB)).context(stripped)?;
+        let names = sections.get(table.sh_link as usize).context(stripped)?;
+        let largest = table.sh_size.max(names.sh_size);
+        ensure!(largest <= (LARGEST_MIB as u64) << 20, too_many());
+        // The crate's own lookup has no bound on a name's length.
+        let names = elf.section_data(names)?.0.to_vec();
         let mut symbols = Symbols::default();
-        for symbol in table {
-            let name = names.get_raw(symbol.st_name as usize)?;
+        for symbol in elf.symbol_table()?.context(stripped)?.0 {
+            let name = string_at(&names, symbol.st_name as usize).unwrap_or_default();
             let Some(section) = sections.get(usize::from(symbol.st_shndx)) else {
                 continue;
             };
@@ -92,13 +92,14 @@ impl SymbolFile {
         &self.0
     }
 
+    /// Where it has the start of Linux's image.
+    pub fn text(&self) -> Option<u64> {
+        (self.0.address_of("_text")).filter(|it| IMAGE_AREA.contains(it))
+    }
+
     /// Follows KASLR. A file that is not from this boot is wrong about modules, so they are dropped.
     pub fn with_text_at(&self, text: u64) -> Symbols {
-        let written = self
-            .0
-            .address_of("_text")
-            .filter(|it| IMAGE_AREA.contains(it));
-        match written.map_or(0, |written| text.wrapping_sub(written)) {
+        match self.text().map_or(0, |written| text.wrapping_sub(written)) {
             0 => self.0.clone(),
             slide => (self.0).moved(|it| IMAGE_AREA.contains(&it).then(|| it.wrapping_add(slide))),
         }

@@ -1,5 +1,7 @@
 //! Names by address.
 
+use super::IMAGE_AREA;
+
 /// Linux's own limit.
 pub const LONGEST_NAME: usize = 512;
 const MOST_NAME_BYTES: usize = 64 << 20;
@@ -63,6 +65,20 @@ impl Symbols {
     pub fn address_of(&self, name: &str) -> Option<u64> {
         let mut all = self.symbols.iter();
         Some(all.find(|each| self.name(each) == name.as_bytes())?.address)
+    }
+
+    /// Whether nearly all functions of the image start where a symbol of `other` does. A kernel's
+    /// own table leaves out a few.
+    pub fn lines_up_with(&self, other: &Self) -> bool {
+        let in_image = |it: &&Symbol| it.is_code && IMAGE_AREA.contains(&it.address);
+        let functions = self.symbols.iter().filter(in_image);
+        let is_stray = |function: &&Symbol| {
+            (other
+                .symbols
+                .binary_search_by_key(&function.address, |it| it.address))
+            .is_err()
+        };
+        functions.clone().filter(is_stray).count() <= functions.count() / 50
     }
 
     /// The function at `address`, as [`plain`] text.
