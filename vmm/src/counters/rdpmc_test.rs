@@ -192,6 +192,20 @@ fn a_program_gets_its_result_and_segments_that_vmx_accepts() {
 }
 
 #[test]
+fn a_forged_frame_gives_only_the_flags_that_iret_would() {
+    let guest = Guest::new();
+    guest.put(0xb000, &RDPMC);
+    for (forged, taken) in [(0, 2), (1 << 40 | 1 << 17 | 1 << 15 | 0x2a9, 0x283)] {
+        let frame = [0, 0xb000, USER_CODE_64, forged, 0x1234, 0x2b];
+        guest.put(STACK, frame.map(u64::to_le_bytes).as_flattened());
+        let fault = Fault::inspect(&guest.space(), &guest.special, STACK, &guest.patches).unwrap();
+        let (mut registers, mut special) = (kvm_regs::default(), guest.special);
+        fault.unwind(Some(0), &mut registers, &mut special);
+        assert_eq!(registers.rflags, taken);
+    }
+}
+
+#[test]
 fn a_programs_own_faults_stand() {
     let mut guest = Guest::new();
     guest.put(0xb000, &RDPMC);
