@@ -31,7 +31,10 @@ fn the_intervals_add_up_to_what_the_guest_counted() {
         counted(&intervals, "instructions:u"),
         guest.value("instructions")
     );
-    assert_eq!(sum(&intervals, "/vcpus/0/exits/counter_registers"), 2);
+    // A WRMSR, a RDMSR, and the fault by which the guest leaves ring 3.
+    assert_eq!(sum(&intervals, "/vcpus/0/returns/counter_registers"), 2);
+    assert_eq!(sum(&intervals, "/vcpus/0/returns/rdpmc_traps"), 1);
+    assert_eq!(sum(&intervals, "/vcpus/0/exits/counter_registers"), 3);
     assert_eq!(sum(&intervals, "/vcpus/0/lost_counts"), 0);
 }
 
@@ -109,8 +112,9 @@ fn a_paused_vm_does_nothing_and_a_moved_one_carries_on() {
         .says(&["busy has ended, or moved away"]);
     let moved = lines_of_json(&RESULTS.file("moved.json"));
     assert!(counted(&moved, "cycles") > 0);
-    // Each round of the guest has 30 CPUIDs and one RDMSR.
-    let [other, registers] =
-        ["other", "counter_registers"].map(|it| sum(&moved, &format!("/vcpus/0/exits/{it}")));
-    assert_near(other, 30 * registers, 10.0, &moved[0]);
+    // Each round of the guest has 30 CPUIDs, a RDMSR, and the fault by which it leaves ring 3.
+    let [other, registers, port_io] = ["other", "counter_registers", "port_io"]
+        .map(|it| sum(&moved, &format!("/vcpus/0/exits/{it}")));
+    assert_near(other, 15 * registers, 10.0, &moved[0]);
+    assert_eq!(port_io, 0, "{}", moved[0]);
 }
