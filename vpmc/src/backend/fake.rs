@@ -26,6 +26,8 @@ struct Event {
     enabled: bool,
     scheduled: bool,
     failed: bool,
+    /// The thread has run since the last reading while this event waited for a counter.
+    waited: bool,
     throttled: bool,
     count: u64,
     period: u64,
@@ -98,6 +100,7 @@ impl FakeHost {
     pub fn run(&self, place: Place, amount: u64) {
         let state = &mut *self.0.borrow_mut();
         for event in state.events.iter_mut().flatten() {
+            event.waited |= event.enabled && !event.scheduled;
             if !event.scheduled || event.throttled || !covers(event.request.scope, place) {
                 continue;
             }
@@ -205,6 +208,7 @@ impl Backend for FakeHost {
             enabled: true,
             scheduled: false,
             failed: false,
+            waited: false,
             throttled: false,
             count: 0,
             period: FAR_PERIOD,
@@ -241,13 +245,14 @@ impl HostEvent for FakeEvent {
     fn read(&mut self) -> Reading {
         self.with(0, |event| Reading {
             count: event.count,
-            scheduled: event.scheduled,
+            scheduled: !std::mem::take(&mut event.waited) && event.scheduled,
         })
     }
 
     fn set_enabled(&mut self, enabled: bool) -> io::Result<()> {
         self.with(1, |event| {
-            (event.enabled, event.scheduled, event.failed) = (enabled, false, false);
+            event.enabled = enabled;
+            (event.scheduled, event.failed, event.waited) = (false, false, false);
         });
         if enabled {
             self.0.0.borrow_mut().schedule();

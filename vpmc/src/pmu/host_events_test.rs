@@ -158,6 +158,17 @@ fn without_a_spare_counter_the_vmms_share_is_missing_and_reported() {
 }
 
 #[test]
+fn a_gap_in_the_vmms_share_is_reported_though_the_host_has_closed_it() {
+    let mut rig = Rig::amd("");
+    program_amd(&mut rig, [0x10], OS | EN);
+    rig.host.hold(&[PROFILER; 5]);
+    rig.run_everywhere();
+    rig.host.hold(&[]);
+    assert_eq!(rig.read(AMD_VALUE), 110);
+    assert_eq!(rig.incidents(), [Cause::VmmShareMissing]);
+}
+
+#[test]
 fn a_throttled_event_is_restarted_and_reported() {
     let mut rig = Rig::amd("");
     rig.write(AMD_VALUE, WRAP - 10);
