@@ -10,8 +10,8 @@ use crate::{CoreType, PortableEvent, Vendor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FreeCounters {
     pub general: u8,
-    /// Bit `n` is set if Intel's fixed counter `n` is free.
-    pub fixed: u8,
+    /// Whether each of Intel's fixed counters is free.
+    pub fixed: [bool; 3],
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,15 +65,15 @@ fn probe_with(
     // watchdog needs one of them, it is then the fixed counter that shows as held.
     let mut free = FreeCounters {
         general: 0,
-        fixed: 0,
+        fixed: [false; 3],
     };
     // One attempt is made even where CPUID lists none, to learn why there are none.
     while free.general < general.max(1) && occupy(Source::Portable(PortableEvent::Branches))? {
         free.general += 1;
     }
     free.general = free.general.min(general);
-    for (number, source) in (0..fixed).zip(FIXED_COUNTER_SOURCES) {
-        free.fixed |= u8::from(occupy(source).unwrap_or(false)) << number;
+    for (number, source) in (0..fixed.into()).zip(FIXED_COUNTER_SOURCES) {
+        free.fixed[number] = occupy(source).unwrap_or(false);
     }
     Ok(free)
 }

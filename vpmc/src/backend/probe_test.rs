@@ -2,23 +2,23 @@ use super::*;
 use crate::backend::Backend;
 use crate::backend::fake::FakeHost;
 
-fn probe(mut host: FakeHost, general: u8, fixed: u8) -> (u8, u8) {
+fn probe(mut host: FakeHost, general: u8, fixed: u8) -> (u8, [bool; 3]) {
     let free = probe_with(|request| host.open(request), general, fixed).unwrap();
     (free.general, free.fixed)
 }
 
 #[test]
 fn an_idle_host_has_every_counter_free() {
-    assert_eq!(probe(FakeHost::haswell(), 4, 3), (4, 0b111));
-    assert_eq!(probe(FakeHost::ice_lake(), 8, 4), (8, 0b111));
-    assert_eq!(probe(FakeHost::zen(), 6, 0), (6, 0));
+    assert_eq!(probe(FakeHost::haswell(), 4, 3), (4, [true; 3]));
+    assert_eq!(probe(FakeHost::ice_lake(), 8, 4), (8, [true; 3]));
+    assert_eq!(probe(FakeHost::zen(), 6, 0), (6, [false; 3]));
 }
 
 #[test]
 fn the_watchdog_takes_the_fixed_cycle_counter_or_a_general_one() {
     for (host, general, fixed, free) in [
-        (FakeHost::haswell(), 4, 3, (4, 0b101)),
-        (FakeHost::zen(), 6, 0, (5, 0)),
+        (FakeHost::haswell(), 4, 3, (4, [true, false, true])),
+        (FakeHost::zen(), 6, 0, (5, [false; 3])),
     ] {
         host.hold(&[Source::Portable(PortableEvent::Cycles)]);
         assert_eq!(probe(host, general, fixed), free);
@@ -29,5 +29,5 @@ fn the_watchdog_takes_the_fixed_cycle_counter_or_a_general_one() {
 fn a_profiler_can_take_everything() {
     let host = FakeHost::zen();
     host.hold(&[Source::Portable(PortableEvent::Branches); 6]);
-    assert_eq!(probe(host, 6, 0), (0, 0));
+    assert_eq!(probe(host, 6, 0), (0, [false; 3]));
 }

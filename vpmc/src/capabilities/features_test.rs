@@ -22,7 +22,10 @@ fn a_mask_keeps_the_named_bits_and_the_numbers() {
     assert_eq!(some.mask(7, 0), [u32::MAX, 1 << 5, 0, 0]);
     assert_eq!(some.mask(7, 1), [1 << 4, 0, 0, 0]);
     assert_eq!(some.mask(0xD, 0)[0], 0b111);
-    assert_eq!(some.mask(0x8000_0001, 0)[3], 1 << 29);
+    assert_eq!(some.mask(0xD, 1), [0, u32::MAX, 0, 0]);
+    assert_eq!(some.mask(0x8000_0001, 0), [u32::MAX, 0, 0, 1 << 29]);
+    assert_eq!(some.mask(0x8000_0008, 0), [u32::MAX, 0, u32::MAX, 0]);
+    assert_eq!(features(&["fpu"]).mask(0x8000_0001, 0)[EDX], 1);
     assert_eq!(everything().mask(0xD, 0)[0], 0x2E7);
 }
 
@@ -48,6 +51,14 @@ fn hidden_facilities_never_pass() {
             );
         }
     }
+}
+
+#[test]
+fn sets_combine() {
+    let (one, other) = (features(&["fpu", "avx"]), features(&["avx", "lm"]));
+    assert_eq!(one.union(&other), features(&["fpu", "avx", "lm"]));
+    assert_eq!(one.intersection(&other), features(&["avx"]));
+    assert_eq!(format!("{:?}", one.difference(&other)), r#"{"fpu"}"#);
 }
 
 #[test]

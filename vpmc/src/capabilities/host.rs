@@ -197,10 +197,7 @@ impl Pmu {
     /// no counters, none are left. The error's kind tells if permission is missing.
     pub fn probe(&mut self, vendor: Vendor) -> io::Result<()> {
         match probe_counters(vendor, self.core_type, self.general, self.fixed) {
-            Ok(free) => {
-                self.free_general = free.general;
-                self.free_fixed = [0, 1, 2].map(|number| free.fixed >> number & 1 != 0);
-            }
+            Ok(free) => (self.free_general, self.free_fixed) = (free.general, free.fixed),
             Err(ProbeError::NoCounters) => self.set_counters(0, 0),
             Err(ProbeError::Denied) => return Err(io::ErrorKind::PermissionDenied.into()),
             Err(ProbeError::Other(error)) => return Err(error),

@@ -1,5 +1,5 @@
 use super::*;
-use crate::capabilities::fixtures::{alder_lake, haswell};
+use crate::capabilities::fixtures::{alder_lake, haswell, holding};
 
 const INTEL: [u32; 3] = [0x756e_6547, 0x6c65_746e, 0x4965_6e69];
 const AMD: [u32; 3] = [0x6874_7541, 0x444d_4163, 0x6974_6e65];
@@ -80,6 +80,33 @@ fn a_hybrid_has_a_pmu_for_each_core_type() {
 }
 
 #[test]
+fn intels_fixed_counters_are_found_as_each_version_lists_them() {
+    // EDX has their number below their width. From version 5, ECX has a bit for each as well.
+    for (version, ecx, fixed) in [
+        (1, 0xF, 0),
+        (2, 0xF, 3),
+        (4, 0xF, 3),
+        (5, 0xF, 4),
+        (5, 0, 3),
+    ] {
+        let leaf = (0xA, [0x0730_0400 | version, 0, ecx, 48 << 5 | 3]);
+        let host = Host::from_cpuid(&[cpu(INTEL, 0x306F2, [0xA, 8], &[leaf])], None).unwrap();
+        let pmu = &host.pmus[0];
+        assert_eq!(
+            (pmu.version.into(), pmu.width, pmu.general, pmu.fixed),
+            (version, 48, 4, fixed)
+        );
+    }
+}
+
+#[test]
+fn held_fixed_counters_are_named() {
+    assert_eq!(haswell().pmus[0].held_fixed().count(), 0);
+    let busy = holding(haswell(), 0, &[1, 2]);
+    assert_eq!(Vec::from_iter(busy.pmus[0].held_fixed()), [1, 2]);
+}
+
+#[test]
 fn amd_counters_follow_the_interface() {
     let core = (0x8000_0001, [0, 0, 1 << 23, 0]);
     let perfmon = (0x8000_0022, [1, 5, 0, 0]);
@@ -90,6 +117,7 @@ fn amd_counters_follow_the_interface() {
     ] {
         let host = Host::from_cpuid(&[cpu(AMD, 0x00A1_0F11, [1, highest], leaves)], None).unwrap();
         assert_eq!((host.pmus[0].version, host.pmus[0].general), expected);
+        assert_eq!(host.pmus[0].width, 48);
     }
 }
 
@@ -100,6 +128,23 @@ fn only_the_leaves_that_are_read_must_be_known() {
     assert_eq!(missing(cut.clone(), None), ["0x7 subleaf 1", "0x80000022"]);
     assert_eq!(missing(cut.clone(), Some(Aspect::Counters)), ["0x80000022"]);
     assert_eq!(missing(cut, Some(Aspect::Cpu)), ["0x7 subleaf 1"]);
+}
+
+#[test]
+fn only_the_oldest_processors_may_lack_extended_leaves() {
+    let cut = |signature| {
+        missing(
+            without(cpu(INTEL, signature, [1, 0], &[]), EXTENDED, 0),
+            None,
+        )
+    };
+    // A Pentium and the last Pentium III; a Pentium M and a Pentium 4.
+    for old in [0x543, 0x6B4] {
+        assert_eq!(cut(old), [""; 0]);
+    }
+    for newer in [0x6D8, 0xF29] {
+        assert_eq!(cut(newer), ["0x80000000"]);
+    }
 }
 
 #[test]
@@ -131,6 +176,12 @@ fn foreign_and_mixed_processors_are_refused() {
         Host::from_cpuid(&mixed, None),
         Err(CpuidError::MixedModels(..))
     ));
+}
+
+#[test]
+fn steppings_may_be_mixed() {
+    let cpus = [0x206D6, 0x206D7].map(|signature| cpu(INTEL, signature, [1, 0], &[]));
+    assert_eq!(Host::from_cpuid(&cpus, None).unwrap().identity.stepping, 6);
 }
 
 #[test]

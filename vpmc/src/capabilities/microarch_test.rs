@@ -51,6 +51,21 @@ fn age_does_not_follow_the_model_number() {
 }
 
 #[test]
+fn only_intels_newer_and_unknown_models_are_hidden_from_the_guest() {
+    // Haswell, Ice Lake, an unknown Intel model, an unknown AMD one
+    let identities = [
+        intel(0x306F2),
+        intel(0x606A6),
+        intel(0xF06E0),
+        amd(0x00C0_0F00),
+    ];
+    assert_eq!(
+        identities.map(needs_generic_identity),
+        [false, true, true, false]
+    );
+}
+
+#[test]
 fn no_model_is_listed_twice_and_the_generic_one_not_at_all() {
     let mut seen = HashSet::new();
     assert!(
