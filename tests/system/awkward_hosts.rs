@@ -22,13 +22,20 @@ wrmsr 0xc0010200 0x4100c2; user-spin 1000; before: rdmsr 0xc0010201; print; wait
 wrmsr 0xc0010201 0; user-spin 1000; during: rdmsr 0xc0010201; print; wait
 wrmsr 0xc0010201 0; user-spin 1000; after: rdmsr 0xc0010201";
 
-/// A profiler takes every counter between the guest's first count and its second.
+/// Counts kernel cycles, which takes a second host counter, and reads them only after both waits.
+const UNREAD_GAP: &str = "\
+wrmsr 0xc0010200 0x420076; before: tsc; print; wait
+during: tsc; print; wait
+after: rdmsr 0xc0010201";
+
+/// A profiler takes `$1` counters between the guest's first report and its second.
 const WITH_PROFILER: &str = r#"with_profiler() {
+  local events=$(yes cycles:D | head -n $1 | paste -sd,); shift
   rm -f keys log taken; mkfifo keys
   "$@" <keys >log & vm=$!
   exec 7>keys
   until grep -qs before= log; do sleep 0.01; done
-  perf stat -a -o /dev/null -e cycles:D,cycles:D,cycles:D,cycles:D,cycles:D,cycles:D \
+  perf stat -a -o /dev/null -e $events \
     sh -c "echo >&7; until grep -q during= log || ! kill -0 $vm 2>/dev/null; do sleep 0.01; done"
   (echo >&7); wait $vm; status=$?
   exec 7>&-; cat log; return $status
@@ -49,6 +56,7 @@ static SHARED: LazyLock<Results> = LazyLock::new(|| {
     let mut session = Session::in_lab("shared-counters", "--exact --skid 1000");
     let count = session.bare_command("count", COUNT);
     let three = session.bare_command("three", THREE_COUNTS);
+    let gap = session.bare_command("gap", UNREAD_GAP);
     let guest = Guest::unpacked("6.12-cloud")
         .without_kernel_symbols()
         .check("count", KNOWN_LOOP)
@@ -62,11 +70,13 @@ static SHARED: LazyLock<Results> = LazyLock::new(|| {
         .guest("skid", &guest, "")
         .step("skid-selftest", "pmcvm selftest")
         .step("define", WITH_PROFILER)
-        .step("profiler", &format!("with_profiler {three}"))
+        .step("profiler", &format!("with_profiler 6 {three}"))
         .step(
             "profiler-strict",
-            &format!("with_profiler {three} --set vpmc.strict=TRUE"),
+            &format!("with_profiler 6 {three} --set vpmc.strict=TRUE"),
         )
+        .step("no-gap", &format!("with_profiler 4 {gap}"))
+        .step("gap", &format!("with_profiler 5 {gap}"))
         .step(
             "copy",
             "cp $IN/count.script .; chmod a+r count.script $bare",
@@ -175,6 +185,14 @@ fn counters_taken_in_mid_run_are_reported_and_come_back() {
         .exits(125)
         .says(&["vpmc.strict", "has taken"]);
     assert!(!strict.stdout.contains("during="), "{strict}");
+}
+
+#[test]
+fn a_gap_in_the_vmms_share_is_reported_though_it_is_over() {
+    assert_eq!(SHARED.step("no-gap").exits(0).stderr, "");
+    let output = SHARED.step("gap").exits(0);
+    output.says(&["lacks the VMM's own part"]);
+    assert!(!output.stderr.contains("has taken"), "{output}");
 }
 
 #[test]
