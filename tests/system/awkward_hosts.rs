@@ -191,7 +191,7 @@ fn counters_taken_in_mid_run_are_reported_and_come_back() {
 fn a_gap_in_the_vmms_share_is_reported_though_it_is_over() {
     assert_eq!(SHARED.step("no-gap").exits(0).stderr, "");
     let output = SHARED.step("gap").exits(0);
-    output.says(&["lacks the VMM's own part"]);
+    let output = output.says(&["lacks the VMM's own part"]);
     assert!(!output.stderr.contains("has taken"), "{output}");
 }
 
