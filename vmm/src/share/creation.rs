@@ -1,13 +1,10 @@
 //! New files and new names, where the server's own way will not do.
 
 use std::ffi::CStr;
-use std::fs::File;
 use std::io::Result;
-use std::os::unix::fs::MetadataExt;
 
 use fuse_backend_rs::abi::fuse_abi::CreateIn;
 use fuse_backend_rs::api::filesystem::{Entry, FileSystem, OpenOptions, SetattrValid};
-use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::linkat;
 
@@ -71,23 +68,10 @@ impl Share {
 
     /// The server links straight from a descriptor, which needs a privilege before Linux 6.10.
     pub(super) fn make_link(&self, inode: u64, parent: u64, name: &CStr) -> Result<()> {
-        let (file, directory) = (self.reopen(inode)?, self.reopen(parent)?);
+        let file = self.reopen(inode, open_itself)?;
+        let directory = self.reopen(parent, open_itself)?;
         // This follows the link in /proc, and stops there even if the file is a symbolic link.
         let follow = AtFlags::AT_SYMLINK_FOLLOW;
         Ok(linkat(AT_FDCWD, &path_to(&file), directory, name, follow)?)
-    }
-
-    /// A descriptor of our own for a file that the server holds.
-    ///
-    /// Its path may lead elsewhere. A removed file's ends in " (deleted)", a name that the guest can
-    /// give to a link, and another VM that shares the directory can change any path at any time.
-    fn reopen(&self, inode: u64) -> Result<File> {
-        let file = open_itself(&self.files.readlinkat_proc_file(inode)?)?;
-        let (wanted, _) = self.files.getattr(AS_OURSELVES, inode, None)?;
-        let found = file.metadata()?;
-        if (found.dev(), found.ino()) != (wanted.st_dev, wanted.st_ino) {
-            return Err(Errno::ENOENT.into());
-        }
-        Ok(file)
     }
 }

@@ -7,7 +7,7 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io::Result;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 
 use fuse_backend_rs::api::filesystem::{DirEntry, Entry, FileSystem};
 use rustix::fs::{Dir, FileType};
@@ -79,15 +79,10 @@ impl Share {
         }
     }
 
-    /// The server does not lend its descriptors, and the path may lead elsewhere by now.
     fn open_directory(&self, inode: u64) -> Option<File> {
-        let path = self.files.readlinkat_proc_file(inode).ok()?;
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_DIRECTORY);
-        let directory = options.open(path).ok()?;
-        let found = directory.metadata().ok()?;
-        let (wanted, _) = self.files.getattr(AS_OURSELVES, inode, None).ok()?;
-        ((found.dev(), found.ino()) == (wanted.st_dev, wanted.st_ino)).then_some(directory)
+        self.reopen(inode, |path| options.open(path)).ok()
     }
 
     fn list_names(&self, parent: u64, directory: File, offset: u64, add: Add) -> Result<()> {

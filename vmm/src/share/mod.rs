@@ -164,6 +164,20 @@ impl Share {
         let path = || self.files.readlinkat_proc_file(entry.inode);
         self.private.contains(identity, path).unwrap_or(true)
     }
+
+    /// A descriptor of our own for a file that the server holds, since it does not lend its own.
+    ///
+    /// Its path may lead elsewhere. A removed file's ends in " (deleted)", a name that the guest can
+    /// give to a link, and another VM that shares the directory can change any path at any time.
+    fn reopen(&self, inode: u64, open: impl Fn(&Path) -> io::Result<File>) -> io::Result<File> {
+        let file = open(&self.files.readlinkat_proc_file(inode)?)?;
+        let (wanted, _) = self.files.getattr(AS_OURSELVES, inode, None)?;
+        let found = file.metadata()?;
+        if (found.dev(), found.ino()) != (wanted.st_dev, wanted.st_ino) {
+            return Err(Errno::ENOENT.into());
+        }
+        Ok(file)
+    }
 }
 
 /// A descriptor for what has this path, even if that is a symbolic link.
