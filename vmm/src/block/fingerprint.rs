@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 
 use rustix::fs::{Advice, AtFlags, FileType, Statx, StatxFlags, StatxTimestamp, fadvise, statx};
 use serde::{Deserialize, Serialize};
@@ -29,8 +30,9 @@ pub struct Fingerprint {
 
 impl Disk {
     pub fn fingerprint(&self) -> io::Result<Fingerprint> {
+        self.refresh().map_err(io::Error::other)?;
         let stride = self.size() / SPREAD_SAMPLES / SECTOR_SIZE * SECTOR_SIZE;
-        let mut offsets = Vec::from(lock(&self.writing).recent.clone());
+        let mut offsets = Vec::from(lock(&self.state).recent.clone());
         offsets.extend((1..SPREAD_SAMPLES).map(|number| number * stride));
         offsets.extend(FIXED_SAMPLES.iter().filter(|&&at| at < self.size()));
         let samples = offsets.into_iter().map(|at| Ok((at, self.sample(at)?)));
@@ -44,29 +46,22 @@ impl Disk {
     /// Whether the disk holds what these samples say, now that another host may have written it.
     pub fn holds(&self, samples: &[(u64, u32)]) -> bool {
         // A network file system revalidates its cache when asked for the times. A device does not.
-        let is_device = |file: &&File| status(file).is_none();
-        for device in self.extents.files.iter().filter(is_device) {
+        let is_device = |file: &&Arc<File>| status(file).is_none();
+        for device in self.files.iter().filter(is_device) {
             let _ = fadvise(device, 0, None, Advice::DontNeed);
         }
         let mut samples = samples.iter().take(MOST_SAMPLES);
-        samples.all(|&(at, checksum)| self.sample(at).is_ok_and(|found| found == checksum))
+        self.refresh().is_ok()
+            && samples.all(|&(at, checksum)| self.sample(at).is_ok_and(|found| found == checksum))
     }
 
     pub fn modified(&self) -> u64 {
-        self.latest(|file| file.stx_mtime)
+        latest(&self.files, |file| file.stx_mtime)
     }
 
+    /// Leaves out backing files, of which each host may have a true copy.
     pub fn changed(&self) -> u64 {
-        self.latest(|file| file.stx_ctime)
-    }
-
-    fn latest(&self, time: impl Fn(Statx) -> StatxTimestamp) -> u64 {
-        let times = self.extents.files.iter().filter_map(status).map(time);
-        let nanoseconds = times.filter_map(|it| {
-            let seconds = u64::try_from(it.tv_sec).ok()?;
-            (seconds.checked_mul(1_000_000_000)?).checked_add(it.tv_nsec.into())
-        });
-        nanoseconds.max().unwrap_or(0)
+        latest(self.own_files(), |file| file.stx_ctime)
     }
 
     fn sample(&self, at: u64) -> io::Result<u32> {
@@ -78,6 +73,15 @@ impl Disk {
             read => read.map(|()| crc32fast::hash(&data)),
         }
     }
+}
+
+fn latest(files: &[Arc<File>], time: impl Fn(Statx) -> StatxTimestamp) -> u64 {
+    let times = files.iter().filter_map(|file| status(file)).map(time);
+    let nanoseconds = times.filter_map(|it| {
+        let seconds = u64::try_from(it.tv_sec).ok()?;
+        (seconds.checked_mul(1_000_000_000)?).checked_add(it.tv_nsec.into())
+    });
+    nanoseconds.max().unwrap_or(0)
 }
 
 /// Of a regular file, as its server has it and not as this host remembers it.

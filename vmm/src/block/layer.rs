@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::SECTOR_SIZE;
-use super::extents::Extents;
+use super::chain::{self, Image};
 
 #[allow(clippy::cast_possible_truncation)]
 const SECTOR: usize = SECTOR_SIZE as usize;
@@ -45,14 +45,19 @@ impl Layer {
         })
     }
 
-    pub fn read_at(&self, image: &Extents, mut buffer: &mut [u8], mut at: u64) -> io::Result<()> {
+    pub fn read_at(
+        &self,
+        image: &mut [Image],
+        mut buffer: &mut [u8],
+        mut at: u64,
+    ) -> io::Result<()> {
         let mut marks = vec![0; whole_sectors(buffer.len(), at)?];
         self.marks.read_exact_at(&mut marks, at / SECTOR_SIZE)?;
         for run in marks.chunk_by(|a, b| a == b) {
             let piece;
             (piece, buffer) = buffer.split_at_mut(run.len() * SECTOR);
             match run[0] {
-                0 => image.read_at(piece, at)?,
+                0 => chain::read_at(image, piece, at)?,
                 _ => self.data.read_exact_at(piece, at)?,
             }
             at += piece.len() as u64;

@@ -6,9 +6,70 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
+
+use super::{Disk, cannot_use};
+use crate::base::lock;
+
+impl Disk {
+    /// Taking a lock that we hold does nothing.
+    pub fn lock(&self) -> Result<()> {
+        let mut state = lock(&self.state);
+        if state.is_locked {
+            return Ok(());
+        }
+        let (own, backing) = self.files.split_at(self.own_files);
+        (own.iter().try_for_each(|file| set(file, self.lock_kind())))
+            .and_then(|()| {
+                let mut locked = backing.iter().map(|file| set(file, libc::F_RDLCK));
+                locked.try_for_each(|locked| locked.context("one of its backing files"))
+            })
+            .and_then(|()| state.reload(!self.read_only))
+            .inspect_err(|_| self.release_locks())
+            .with_context(|| cannot_use(&self.path))?;
+        state.is_locked = true;
+        Ok(())
+    }
+
+    /// If this fails, whoever wants the disk next is told that it is in use.
+    pub fn unlock(&self) {
+        self.write_back();
+        let mut state = lock(&self.state);
+        state.is_locked = false;
+        // Stops all writing of tables. If it fails, so does the next lock.
+        let _ = state.reload(false);
+        self.release_locks();
+    }
+
+    pub(super) fn release_locks(&self) {
+        for file in &self.files {
+            let _ = set(file, libc::F_UNLCK);
+        }
+    }
+
+    /// Shows what another process has written to a disk that we have not locked.
+    pub(super) fn refresh(&self) -> Result<()> {
+        let mut state = lock(&self.state);
+        match state.is_locked {
+            true => Ok(()),
+            false => state.reload(false),
+        }
+    }
+
+    /// Whether another has the locks that we would take on the image itself.
+    pub fn is_locked_by_another(&self) -> bool {
+        (self.own_files().iter()).all(|file| is_held(file, self.lock_kind()))
+    }
+
+    fn lock_kind(&self) -> i32 {
+        match self.read_only {
+            true => libc::F_RDLCK,
+            false => libc::F_WRLCK,
+        }
+    }
+}
 
 fn whole_file(kind: i32) -> Result<libc::flock> {
     Ok(libc::flock {
@@ -20,7 +81,7 @@ fn whole_file(kind: i32) -> Result<libc::flock> {
     })
 }
 
-pub fn set(file: &File, kind: i32) -> Result<()> {
+fn set(file: &File, kind: i32) -> Result<()> {
     match fcntl(file, FcntlArg::F_OFD_SETLK(&whole_file(kind)?)) {
         Ok(_) => Ok(()),
         Err(Errno::EAGAIN | Errno::EACCES) => bail!(
@@ -32,7 +93,7 @@ pub fn set(file: &File, kind: i32) -> Result<()> {
 }
 
 /// Whether another holds a lock of this kind.
-pub fn is_held(file: &File, kind: i32) -> bool {
+fn is_held(file: &File, kind: i32) -> bool {
     whole_file(libc::F_WRLCK).is_ok_and(|mut lock| {
         fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) == kind
     })

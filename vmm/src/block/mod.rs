@@ -1,50 +1,73 @@
-//! Disk images: raw files, block devices and flat VMDKs, locked for as long as they are open.
+//! Disk images: raw files, block devices, qcow2 and VMDK, locked for as long as they are open.
 
-mod content_id;
+mod allowed;
+mod chain;
 mod extents;
+mod file;
 mod fingerprint;
 mod format;
 mod layer;
+mod layout;
 mod locks;
+mod open;
+mod qcow2;
 mod vmdk;
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use extents::{Extents, open_image};
+pub use allowed::Allowed;
+use chain::Image;
 pub use fingerprint::Fingerprint;
-use format::Source;
 use layer::Layer;
+use layout::Layout;
+use open::{Admit, Use};
+use vmdk::DescriptorFile;
 
-use crate::base::input;
 use crate::base::lock;
 
 pub const SECTOR_SIZE: u64 = 512;
 
-type Admit<'a> = &'a dyn Fn(&Path) -> Result<PathBuf>;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    /// The disk is read-only all the same, with a warning, if its image cannot be written.
+    Write,
+    /// The image is only read, and the guest's writes are thrown away with the disk.
+    Ephemeral,
+    #[cfg_attr(not(test), expect(dead_code, reason = "for CD images"))]
+    Read,
+}
 
 pub struct Disk {
     path: PathBuf,
-    extents: Extents,
+    size: u64,
+    /// The image's data files, and then those of its backing files.
+    files: Vec<Arc<File>>,
+    own_files: usize,
     /// Of the image. With a layer, the guest can write all the same.
     read_only: bool,
+    is_raw_or_flat: bool,
     layer: Option<Layer>,
     /// Whether each write is flushed.
     pub write_through: bool,
-    writing: Mutex<Writing>,
+    state: Mutex<State>,
     has_been_read: AtomicBool,
 }
 
 #[derive(Default)]
-struct Writing {
+struct State {
+    /// The image, and then its backing files.
+    chain: Vec<Image>,
+    /// Without the locks, another process may change what the chain has cached.
+    is_locked: bool,
     /// A VMDK's descriptor, until the first write has changed its content ID.
-    descriptor: Option<File>,
+    descriptor: Option<DescriptorFile>,
     /// The offsets of the latest writes.
     recent: VecDeque<u64>,
     write_failed: bool,
@@ -52,110 +75,64 @@ struct Writing {
     flush_failed: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Use {
-    Read,
-    Write,
-    /// For a guest that has been writing to it, and cannot be made to stop.
-    WriteOn,
+impl State {
+    fn reload(&mut self, writable: bool) -> Result<()> {
+        let mut images = self.chain.iter_mut().enumerate();
+        images.try_for_each(|(depth, image)| image.reload(writable && depth == 0))
+    }
+
+    fn write_back(&mut self) -> io::Result<()> {
+        if !self.is_locked {
+            return Ok(());
+        }
+        (self.chain[0].write_back()).inspect_err(|_| self.flush_failed = true)
+    }
 }
 
 impl Disk {
-    pub fn open(path: &Path) -> Result<Self> {
-        let disk = Self::assemble(path, Use::Write, &|path| Ok(path.to_owned()))?;
+    /// Backing files and sparse extents must lie under the image's folder or an `allowed` one.
+    pub fn open(path: &Path, access: Access, allowed: &Allowed) -> Result<Self> {
+        let usage = match access {
+            Access::Write => Use::Write,
+            Access::Ephemeral | Access::Read => Use::Read,
+        };
+        let allowed = allowed.with_folder_of(path);
+        let mut disk = Self::assemble(path, usage, &|it| Ok(it.into()), &|it| allowed.admit(it))?;
         disk.lock()?;
+        if access == Access::Ephemeral {
+            disk.layer = Some(Layer::new(disk.size).with_context(|| cannot_use(path))?);
+        }
         Ok(disk)
     }
 
-    /// The image is only read, and the guest's writes are thrown away with the disk.
-    pub fn open_ephemeral(path: &Path) -> Result<Self> {
-        let mut disk = Self::assemble(path, Use::Read, &|path| Ok(path.to_owned()))?;
-        disk.lock()?;
-        disk.layer = Some(Layer::new(disk.size()).with_context(|| cannot_use(path))?);
-        Ok(disk)
-    }
-
-    /// `admit` is asked about every file before it is opened, and gives the path to use. It is asked
-    /// again about what was opened, in case a link has taken the place of a name in between.
+    /// `admit` is asked about every file, the image included.
     pub fn open_unlocked(path: &Path, read_only: bool, admit: Admit) -> Result<Self> {
         let usage = if read_only { Use::Read } else { Use::WriteOn };
-        Self::assemble(path, usage, admit)
+        Self::assemble(path, usage, admit, admit)
     }
 
-    fn assemble(path: &Path, usage: Use, admit: Admit) -> Result<Self> {
-        Self::try_to_assemble(path, usage, admit).with_context(|| cannot_use(path))
-    }
-
-    fn try_to_assemble(path: &Path, usage: Use, admit: Admit) -> Result<Self> {
-        let open = |path: &Path, writable| -> Result<File> {
-            let file = open_image(path, writable)?;
-            admit(&input::path_to(&file)).context("its path changed as it was opened")?;
-            Ok(file)
-        };
-        admit(path)?;
-        let mut layout = format::layout(path, &open(path, false)?)?;
-        let mut written = Vec::new();
-        for part in &mut layout.parts {
-            if let Source::File { file, .. } = &mut part.source {
-                *file = admit(file)?;
-                written.push(file.as_path());
-            }
-        }
-        written.extend((layout.has_content_id && usage == Use::Write).then_some(path));
-
-        let mut read_only = usage == Use::Read || layout.read_only;
-        if !read_only && let Some(file) = written.iter().find(|file| is_protected(file)) {
-            let file = file.display();
-            log::warn!("you cannot write to {file}, so the guest gets a read-only disk");
-            read_only = true;
-        }
-        if !read_only && usage == Use::Write {
-            locks::refuse_vmwares(path)?;
-            if let Some(cause) = layout.write_record {
-                bail!(
-                    "{cause}. Turn that off in VMware, or leave the disk unchanged with --ephemeral."
-                );
-            }
-        }
-        let renews_id = layout.has_content_id && !read_only && !is_protected(path);
+    fn assemble(path: &Path, usage: Use, given: Admit, named: Admit) -> Result<Self> {
+        let opened = open::open(path, usage, given, named).with_context(|| cannot_use(path))?;
         Ok(Self {
             path: path.to_owned(),
-            extents: Extents::open(&layout.parts, |path| open(path, !read_only))?,
-            read_only,
+            size: opened.chain[0].size(),
+            files: opened.files,
+            own_files: opened.own_files,
+            read_only: opened.read_only,
+            is_raw_or_flat: opened.is_raw_or_flat,
             layer: None,
             write_through: false,
             has_been_read: AtomicBool::new(false),
-            writing: Mutex::new(Writing {
-                descriptor: renews_id.then(|| open(path, true)).transpose()?,
-                ..Writing::default()
+            state: Mutex::new(State {
+                chain: opened.chain,
+                descriptor: opened.descriptor,
+                ..State::default()
             }),
         })
     }
 
-    /// Taking a lock that we hold does nothing.
-    pub fn lock(&self) -> Result<()> {
-        let mut files = self.extents.files.iter();
-        (files.try_for_each(|file| locks::set(file, self.lock_kind())))
-            .with_context(|| cannot_use(&self.path))
-    }
-
-    /// If this fails, whoever wants the disk next is told that it is in use.
-    pub fn unlock(&self) {
-        for file in &self.extents.files {
-            let _ = locks::set(file, libc::F_UNLCK);
-        }
-    }
-
-    /// Whether another has the locks that we would take.
-    pub fn is_locked_by_another(&self) -> bool {
-        (self.extents.files.iter()).all(|file| locks::is_held(file, self.lock_kind()))
-    }
-
-    fn lock_kind(&self) -> i32 {
-        match self.read_only {
-            true => libc::F_RDLCK,
-            false => libc::F_WRLCK,
-        }
+    fn own_files(&self) -> &[Arc<File>] {
+        &self.files[..self.own_files]
     }
 
     pub fn path(&self) -> &Path {
@@ -163,7 +140,13 @@ impl Disk {
     }
 
     pub fn size(&self) -> u64 {
-        self.extents.size()
+        self.size
+    }
+
+    /// Whether it is a raw image, a block device, or a VMDK with no sparse extent and no parent.
+    #[cfg_attr(not(test), expect(dead_code, reason = "for the choice of how to boot"))]
+    pub fn is_raw_or_flat(&self) -> bool {
+        self.is_raw_or_flat
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -176,8 +159,8 @@ impl Disk {
 
     /// Whether the host has failed any write. It may tell only a flush, so this makes one.
     pub fn has_lost_a_write(&self) -> bool {
-        let has_been_written = !lock(&self.writing).recent.is_empty();
-        has_been_written && self.flush().is_err() || lock(&self.writing).write_failed
+        let has_been_written = !lock(&self.state).recent.is_empty();
+        has_been_written && self.flush().is_err() || lock(&self.state).write_failed
     }
 
     pub fn has_been_read(&self) -> bool {
@@ -186,33 +169,49 @@ impl Disk {
 
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.has_been_read.store(true, Relaxed);
+        self.ensure_inside(offset, buffer.len())?;
+        let chain = &mut lock(&self.state).chain;
         match &self.layer {
-            Some(layer) => layer.read_at(&self.extents, buffer, offset),
-            None => self.extents.read_at(buffer, offset),
+            Some(layer) => layer.read_at(chain, buffer, offset),
+            None => chain::read_at(chain, buffer, offset),
         }
     }
 
     pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        self.ensure_inside(offset, data.len())?;
         let written = match &self.layer {
             Some(layer) => layer.write_at(data, offset),
             None => self.write_to_image(data, offset),
         };
-        written.inspect_err(|_| lock(&self.writing).write_failed = true)?;
+        written.inspect_err(|_| lock(&self.state).write_failed = true)?;
         match self.write_through {
             true => self.flush(),
             false => Ok(()),
         }
     }
 
-    fn write_to_image(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        let mut writing = lock(&self.writing);
-        if let Some(descriptor) = &writing.descriptor {
-            content_id::renew(descriptor)?;
-            writing.descriptor = None;
+    fn ensure_inside(&self, offset: u64, size: usize) -> io::Result<()> {
+        match offset.checked_add(size as u64) {
+            Some(end) if end <= self.size => Ok(()),
+            _ => Err(ErrorKind::UnexpectedEof.into()),
         }
-        writing.recent.push_front(offset);
-        writing.recent.truncate(fingerprint::RECENT_WRITES);
-        self.extents.write_at(data, offset)
+    }
+
+    fn write_to_image(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        if !state.is_locked && !self.is_raw_or_flat {
+            return Err(io::Error::other(
+                "its tables cannot be written without its lock",
+            ));
+        }
+        if let Some(descriptor) = &state.descriptor {
+            descriptor.renew_content_id()?;
+            state.descriptor = None;
+        }
+        state.recent.push_front(offset);
+        state.recent.truncate(fingerprint::RECENT_WRITES);
+        let (image, backing) = state.chain.split_at_mut(1);
+        image[0].write_at(data, offset, backing)
     }
 
     /// Returns once every write to the image is on the host's storage.
@@ -220,40 +219,50 @@ impl Disk {
         if self.read_only {
             return Ok(());
         }
-        let mut writing = lock(&self.writing);
-        if writing.flush_failed {
+        let mut state = lock(&self.state);
+        if state.flush_failed {
             return Err(io::Error::other("an earlier flush lost data"));
         }
-        let flushed = self.extents.files.iter().try_for_each(File::sync_data);
-        writing.flush_failed = flushed.is_err();
+        state.write_back()?;
+        let flushed = self
+            .own_files()
+            .iter()
+            .try_for_each(|file| file.sync_data());
+        state.flush_failed = flushed.is_err();
         flushed
+    }
+
+    /// Lets other processes see every write. A failure is a warning, and fails every later flush.
+    pub fn write_back(&self) {
+        if let Err(cause) = lock(&self.state).write_back() {
+            log::warn!(
+                "disk {}: {cause}. Its latest writes are lost.",
+                self.path.display()
+            );
+        }
     }
 }
 
-/// The image, and the files that it names as far as it can be read.
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.write_back();
+        // A process that another test is starting shares our locks until its `exec`.
+        #[cfg(test)]
+        self.release_locks();
+    }
+}
+
+/// The image, and the extents that it names as far as it can be read.
 pub fn files_of(image: &Path) -> Vec<PathBuf> {
-    let layout = open_image(image, false)
-        .ok()
-        .and_then(|file| format::layout(image, &file).ok());
-    let named = layout
-        .unwrap_or_default()
-        .parts
-        .into_iter()
-        .filter_map(|part| match part.source {
-            Source::File { file, .. } => Some(file),
-            Source::Zeros | Source::Forbidden => None,
-        });
-    named.chain([image.to_owned()]).collect()
+    let file = file::open_image(image, false).ok();
+    let layout = file.and_then(|file| Layout::read(image, &file).ok());
+    let named = layout.iter().flat_map(Layout::files);
+    named.chain([image]).map(Path::to_owned).collect()
 }
 
 fn cannot_use(path: &Path) -> String {
     format!("cannot use the disk {}", path.display())
 }
 
-fn is_protected(path: &Path) -> bool {
-    open_image(path, true).is_err() && open_image(path, false).is_ok()
-}
-
 #[cfg(test)]
-#[path = "disk_test.rs"]
 mod tests;

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::launch;
+use crate::block::Allowed;
 use crate::launch::{Admission, Options, Source};
-use crate::migration::Allowed;
 
 /// Run a VM from a snapshot
 #[derive(clap::Args)]

@@ -57,6 +57,8 @@ targets! {
     virtio: virtio::queues, 300;
     share: share::requests, 100;
     images: images::kernel_or_disk, 300;
+    qcow: images::qcow2, 300;
+    vmdk: images::sparse_vmdk, 300;
     symbols: symbols::in_memory_or_a_file, 100;
 }
 

@@ -13,7 +13,7 @@ use vm_memory::bitmap::Bitmap;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, MmapRegion};
 
 use super::{changes, contents, edits, file_of, small_ram};
-use crate::block::Disk;
+use crate::block::{self, Allowed, Disk};
 use crate::devices::virtio::{Block, Channel, Device, FileSystem, STANDARD, Transport};
 use crate::devices::{Device as _, Stateful};
 use crate::hv::memory::GuestRam;
@@ -103,7 +103,8 @@ impl Bench {
         let access = if writable { "RW" } else { "RDONLY" };
         let mut descriptor = tempfile::NamedTempFile::with_suffix(".vmdk").unwrap();
         write!(descriptor, "{access} 4 FLAT {path:?} 4").unwrap();
-        let disk = Disk::open(descriptor.path()).unwrap();
+        let disk =
+            Disk::open(descriptor.path(), block::Access::Write, &Allowed::default()).unwrap();
         Self::new(
             Box::new(Block::new(disk, 0)),
             Backing::Disk { image, writable },

@@ -16,7 +16,7 @@ use super::virtio;
 use crate::base::ExitReason;
 use crate::base::input::in_memory;
 use crate::base::sandbox::Policy;
-use crate::block::Disk;
+use crate::block::{Access, Allowed, Disk};
 use crate::boot::kernel::initramfs::{self, Drivers};
 use crate::boot::kernel::{KernelFile, unpacked};
 use crate::boot::{Image, Kernel};
@@ -55,10 +55,11 @@ impl Guest {
         let kernel = kernel_in(file.file.try_clone()?, &file)?;
         let mut disks = Vec::new();
         for disk in &config.disks {
-            let mut opened = match disk.ephemeral {
-                true => Disk::open_ephemeral(&disk.path)?,
-                false => Disk::open(&disk.path)?,
+            let access = match disk.ephemeral {
+                true => Access::Ephemeral,
+                false => Access::Write,
             };
+            let mut opened = Disk::open(&disk.path, access, &Allowed::default())?;
             opened.write_through = disk.write_through;
             disks.push(Arc::new(opened));
         }

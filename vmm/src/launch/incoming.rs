@@ -14,7 +14,7 @@ use super::process::{Launched, Options, Process};
 use super::{logout, virtio};
 use crate::base::sandbox::{self, Policy};
 use crate::base::{ExitReason, Incompatible};
-use crate::block::Disk;
+use crate::block::{Allowed, Disk};
 use crate::devices::console;
 use crate::host;
 use crate::hv::kvm;
@@ -22,7 +22,7 @@ use crate::machine::{Devices, Machine, Notices, Start, VmSpec, wait_for};
 use crate::migration::receive::Receiver;
 use crate::migration::snapshot::Snapshot;
 use crate::migration::transport::Listener;
-use crate::migration::{Allowed, Manifest, Vm};
+use crate::migration::{Manifest, Vm};
 use crate::monitor::{Claim, Directory, Server, State};
 
 /// Among Intel's fixed counters.
@@ -172,7 +172,7 @@ impl Incoming {
         let kvm = kvm::open()?;
         let host_cpus;
         (manifest.plan, host_cpus) = host::adopt(&manifest.plan)?;
-        let disks = (manifest.disks.iter()).map(|entry| admission.allowed.open(entry));
+        let disks = (manifest.disks.iter()).map(|entry| entry.open(&admission.allowed));
         // A host that cannot run the VM at all says that first, so this failure waits.
         let disks = disks.collect::<Result<Vec<_>>>();
         let spec = VmSpec {

@@ -24,7 +24,7 @@ fn only_files_that_really_lie_under_an_allowed_folder_are_opened() {
             read_only: false,
             write_through: false,
         };
-        (allowed.open(&entry).map(drop)).map_err(|error| format!("{error:#}"))
+        (entry.open(&allowed).map(drop)).map_err(|error| format!("{error:#}"))
     };
 
     assert_eq!(open("disks/a.raw", 512), Ok(()));

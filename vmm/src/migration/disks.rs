@@ -35,6 +35,8 @@ impl Disks {
     }
 
     pub fn unlock(&mut self) {
+        // First, as it changes their times.
+        self.all.iter().for_each(|disk| disk.write_back());
         self.as_left = Some(self.times());
         self.all.iter().for_each(|disk| disk.unlock());
     }

@@ -21,7 +21,6 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 
-pub use self::allowed::Allowed;
 use self::disks::Disks;
 pub use self::manifest::{DiskEntry, Manifest};
 use crate::base::{ExitReason, Incompatible};

@@ -3,6 +3,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use super::*;
+use crate::block::{Access, Allowed};
 
 /// A sender's disk, and a copy of it that was made with its timestamp.
 fn disk_and_copy(folder: &Path) -> Disk {
@@ -14,7 +15,7 @@ fn disk_and_copy(folder: &Path) -> Disk {
         // Longer than a tick of the file system's clock.
         std::thread::sleep(Duration::from_millis(20));
     }
-    Disk::open(&folder.join("disk")).unwrap()
+    Disk::open(&folder.join("disk"), Access::Write, &Allowed::default()).unwrap()
 }
 
 fn incoming(path: &Path, read_only: bool) -> [Arc<Disk>; 1] {
@@ -81,7 +82,10 @@ fn a_true_copy_will_do_for_a_read_only_disk() {
 fn another_vms_lock_on_a_copy_proves_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let (sender, copy) = (disk_and_copy(folder.path()), folder.path().join("copy"));
-    let (other_vm, theirs) = (Disk::open(&copy).unwrap(), [sender.fingerprint().unwrap()]);
+    let (other_vm, theirs) = (
+        Disk::open(&copy, Access::Write, &Allowed::default()).unwrap(),
+        [sender.fingerprint().unwrap()],
+    );
     let unproven = Unproven::at_offer(&incoming(&copy, false), &theirs, false, false).unwrap();
     other_vm.unlock();
     assert!(unproven.settle(&theirs).is_err());

@@ -39,6 +39,29 @@ fn a_kernel_that_cannot_boot_is_named_with_the_cause() {
 }
 
 #[test]
+fn a_disk_image_is_not_quietly_taken_for_something_else() {
+    system_tests::install_packages(&["qemu-utils"]);
+    let desk = Desk::new();
+    desk.write("kernel", bzimage());
+    desk.write("raw.qcow2", [0; 512]);
+    for arguments in [
+        "-f vmdk -o subformat=streamOptimized stream.vmdk 1M",
+        "-f qcow2 cloud.img 1M",
+    ] {
+        let mut create = std::process::Command::new("qemu-img");
+        create.args(["create", "-q"]).args(arguments.split(' '));
+        assert!(create.current_dir(&desk.0).status().unwrap().success());
+    }
+    desk.run("run --kernel ./kernel --disk stream.vmdk --disk raw.qcow2 --disk cloud.img")
+        .exits(125)
+        .says(&[
+            "stream.vmdk is a stream-optimised VMDK, so the guest gets a read-only disk; give --ephemeral",
+            "raw.qcow2 has no qcow2 header",
+            "ln -sr 'cloud.img' 'cloud.qcow2'",
+        ]);
+}
+
+#[test]
 fn a_missing_initrd_and_a_bad_timeout_are_refused() {
     let desk = Desk::new();
     desk.write("kernel", bzimage());

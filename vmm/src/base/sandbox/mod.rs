@@ -60,6 +60,19 @@ fn shortcut_for_kvm_run() -> BpfProgram {
     program
 }
 
+/// Runs `work` on a thread that alone has the filter.
+#[cfg(test)]
+pub fn confined<T: Send>(policy: Policy, work: impl FnOnce() -> T + Send) -> T {
+    let program = filter(policy).unwrap();
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            seccompiler::apply_filter(&program).unwrap();
+            work()
+        });
+        thread.join().unwrap()
+    })
+}
+
 /// Whoever runs us chooses the files that we open and the programs that we start.
 pub fn refuse_borrowed_identity() -> Result<()> {
     let (caller, effective) = ((getuid(), getgid()), (geteuid(), getegid()));

@@ -9,19 +9,7 @@ use nix::sys::signal::kill;
 use nix::sys::termios::tcgetsid;
 use nix::unistd::getpid;
 
-use super::{Policy, filter};
-
-/// Runs `work` on a thread that alone has the filter.
-fn confined<T: Send>(policy: Policy, work: impl FnOnce() -> T + Send) -> T {
-    let program = filter(policy).unwrap();
-    thread::scope(|scope| {
-        let thread = scope.spawn(|| {
-            seccompiler::apply_filter(&program).unwrap();
-            work()
-        });
-        thread.join().unwrap()
-    })
-}
+use super::{Policy, confined};
 
 #[track_caller]
 fn is_allowed<T>(result: io::Result<T>) -> bool {

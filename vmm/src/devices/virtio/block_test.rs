@@ -6,7 +6,7 @@ use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
 
 use super::super::test_driver::{Buffer::*, Driver, NEEDS_RESET, STATUS, VERSION_1, eventually};
 use super::Block;
-use crate::block::Disk;
+use crate::block::{Access, Allowed, Disk};
 
 const SECTORS: u32 = 2048;
 const FLUSH_FEATURE: u64 = 1 << 9;
@@ -20,7 +20,10 @@ fn header(kind: u64, sector: u64) -> Vec<u8> {
 }
 
 fn start(disk: &std::path::Path) -> Driver {
-    let mut driver = Driver::new(Block::new(Disk::open(disk).unwrap(), 1));
+    let mut driver = Driver::new(Block::new(
+        Disk::open(disk, Access::Write, &Allowed::default()).unwrap(),
+        1,
+    ));
     assert!(driver.start(VERSION_1 | FLUSH_FEATURE));
     driver
 }

@@ -1,3 +1,5 @@
+//! Raw images and flat VMDKs.
+
 use std::fs;
 
 use tempfile::TempDir;
@@ -42,10 +44,6 @@ impl Images {
     }
 }
 
-fn refusal(path: &Path) -> String {
-    format!("{:#}", Disk::open(path).err().expect("a refusal"))
-}
-
 /// The first byte of each sector.
 fn sectors(disk: &Disk) -> Vec<u8> {
     let mut content = vec![0; disk.size().try_into().unwrap()];
@@ -56,7 +54,7 @@ fn sectors(disk: &Disk) -> Vec<u8> {
 #[test]
 fn extents_are_joined_in_order() {
     let images = Images::new();
-    let disk = Disk::open(&images.descriptor(TWO_FILES)).unwrap();
+    let disk = open(&images.descriptor(TWO_FILES)).unwrap();
     assert_eq!(sectors(&disk), b"bcda");
     disk.write_at(&[b'x'; 1024], 512).unwrap();
     disk.flush().unwrap();
@@ -88,7 +86,7 @@ fn a_descriptor_may_be_saved_in_other_ways() {
         plain.replace("\"é", "\".\\é").into_bytes(),
         utf16,
     ] {
-        let disk = Disk::open(&images.add("DISK.VMDK", content)).unwrap();
+        let disk = open(&images.add("DISK.VMDK", content)).unwrap();
         assert_eq!(sectors(&disk), b"bcda");
     }
 }
@@ -97,7 +95,13 @@ fn a_descriptor_may_be_saved_in_other_ways() {
 fn a_bad_descriptor_is_refused_with_the_cause() {
     let images = Images::new();
     for (from, to, cause) in [
-        ("RW 2 FLAT", "RW 2 SPARSE", "qemu-img convert -O raw"),
+        ("RW 2 FLAT", "RW 2 SPARSE", "line 8 is `RW 2 SPARSE"),
+        (
+            "RW 1 FLAT \"é",
+            "RW 1 SPARSE \"é",
+            "lacks the signature KDMV",
+        ),
+        ("RW 2 FLAT", "RW 2 VMFSSPARSE", "qemu-img convert -O raw"),
         ("ffffffff", "1234abcd", "a snapshot of another VMDK"),
         (
             "RW 2",
@@ -112,7 +116,11 @@ fn a_bad_descriptor_is_refused_with_the_cause() {
         ("RW 2 FLAT", "RW 2 FALT", "line 8 is `RW 2 FALT"),
         ("vmdk\" 1", "vmdk\" 0 1", "line 8 is `RW 2"),
         ("ffffffff", "fffffff", "correct that to parentCID=ffffffff"),
-        ("RW 2 FLAT", "RW 1 ZERO\nRW 2 SPARSE", "qemu-img leaves out"),
+        (
+            "RW 2 FLAT",
+            "RW 1 ZERO\nRW 2 SESPARSE",
+            "qemu-img leaves out",
+        ),
         ("windows-1252", "UTF-8", "line 9 is not valid UTF-8"),
         ("ddb.adapterType", "changeTrackPath", "incremental backups"),
         ("ddb.adapterType", "encryptionKeys", "it is encrypted"),
@@ -135,7 +143,7 @@ fn other_files_are_refused_with_the_remedy() {
     let padded = |start: &[u8]| [start, &vec![0; (1 << 20) - start.len()]].concat();
     for (name, content, remedy) in [
         ("a.img", padded(b"QFI\xfb"), "qcow2 image"),
-        ("a.vmdk", padded(b"KDMV"), "a.vmdk' '"),
+        ("a-flat.vmdk", padded(b"KDMV"), "a-flat.vmdk' '"),
         ("a.raw", padded(b"vhdxfile"), "a.converted.raw"),
         ("a.img", padded(b"\xfd7zXZ\0"), "xz -d"),
         ("a.img", vec![0; 1000], "truncate"),
@@ -153,7 +161,7 @@ fn a_guest_cannot_turn_its_raw_disk_into_a_descriptor() {
     let images = Images::new();
     let mut content = b"createType=\"vmfs\"\nRW 1 FLAT \"first part.vmdk\" 0\n".to_vec();
     content.resize(1 << 20, 0);
-    let disk = Disk::open(&images.add("disk-flat.vmdk", content)).unwrap();
+    let disk = open(&images.add("disk-flat.vmdk", content)).unwrap();
     assert_eq!((disk.size(), sectors(&disk)[0]), (1 << 20, b'c'));
 }
 
@@ -164,12 +172,12 @@ fn a_disk_has_one_writer_or_many_readers() {
     let writer = images.add("w.vmdk", "RW 1 VMFS \"data\"");
     let reader = images.add("r.vmdk", "RDONLY 1 VMFS \"data\"");
 
-    let held = Disk::open(&writer).unwrap();
+    let held = open(&writer).unwrap();
     for path in [&raw, &writer, &reader] {
         assert!(refusal(path).contains("in use"));
     }
     drop(held);
-    let _readers = [&reader, &reader].map(|path| Disk::open(path).unwrap());
+    let _readers = [&reader, &reader].map(|path| open(path).unwrap());
     assert!(refusal(&raw).contains("in use"));
 }
 
@@ -198,13 +206,13 @@ fn extents_without_a_file_keep_their_place_and_lose_no_write() {
     let images = Images::new();
     let text = "RW 1 FLAT \"first part.vmdk\" 1\nRW 2 ZERO\nRW 1 FLAT \"a \"b\".vmdk\" 0\n";
     images.add("a \"b\".vmdk", [b'q'; 512]);
-    let disk = Disk::open(&images.descriptor(text)).unwrap();
+    let disk = open(&images.descriptor(text)).unwrap();
     assert_eq!(sectors(&disk), b"b\0\0q");
     disk.write_at(&[0; 512], 512).unwrap();
     assert!(disk.write_at(&[1; 512], 512).is_err() && disk.has_lost_a_write());
     drop(disk);
 
-    let disk = Disk::open(&images.descriptor(&text.replace("RW 2", "NOACCESS 2"))).unwrap();
+    let disk = open(&images.descriptor(&text.replace("RW 2", "NOACCESS 2"))).unwrap();
     let readable = [0, 1, 3].map(|sector| disk.read_at(&mut [0; 512], sector * 512).is_ok());
     assert_eq!(readable, [true, false, true]);
 }
@@ -228,7 +236,7 @@ fn the_first_write_changes_the_content_ids_and_nothing_else() {
             let text = encoding_rs::WINDOWS_1252.decode(bytes).0;
             Vec::from_iter(text.split(['\r', '\n']).map(String::from))
         };
-        let disk = Disk::open(&path).unwrap();
+        let disk = open(&path).unwrap();
         sectors(&disk);
         assert_eq!(fs::read(&path).unwrap(), content);
 
@@ -258,7 +266,8 @@ fn ephemeral_disks_share_an_image_and_each_reads_its_own_writes() {
     let data = images.add("data", &image);
     let text = "CID=12345678\nchangeTrackPath=\"ctk\"\nRDONLY 64 FLAT \"data\" 0\nRW 8 ZERO\n";
     let path = images.descriptor(text);
-    let disks = [(); 2].map(|()| Disk::open_ephemeral(&path).unwrap());
+    let disks =
+        [(); 2].map(|()| Disk::open(&path, Access::Ephemeral, &Allowed::default()).unwrap());
     let mut expected = [(); 2].map(|()| [&image[..], &[0; 8 * 512]].concat());
     for _ in 0..200 {
         let (which, start) = (random.usize(..2), random.usize(..72));
@@ -281,7 +290,7 @@ fn a_disk_that_vmware_has_open_is_not_written() {
     let images = Images::new();
     let path = images.descriptor(TWO_FILES);
     fs::create_dir(path.with_extension("vmdk.lck")).unwrap();
-    drop(Disk::open(&path).unwrap());
+    drop(open(&path).unwrap());
     images.add("disk.vmdk.lck/M12345.lck", "");
     assert!(refusal(&path).contains("in use by VMware"));
 }

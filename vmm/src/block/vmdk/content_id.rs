@@ -3,41 +3,63 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, X_USER_DEFINED};
 
-use super::extents::length;
-use super::format::LARGEST_DESCRIPTOR;
-use super::vmdk::{NO_PARENT, setting};
+use super::LARGEST_DESCRIPTOR;
+use super::descriptor::{NO_PARENT, setting};
+use crate::block::file::length;
 
 /// VMware gives this one to every new disk.
 const UNWRITTEN: u32 = NO_PARENT - 1;
 
-/// Changes the file in place, as a confined VM can use no path. All other bytes stay.
-pub fn renew(descriptor: &File) -> io::Result<()> {
-    let size = length(descriptor)?.min(LARGEST_DESCRIPTOR);
-    let mut old = vec![0; size.try_into().map_err(io::Error::other)?];
-    descriptor.read_exact_at(&mut old, 0)?;
+pub struct DescriptorFile {
+    pub file: File,
+    /// The descriptor's room, if the file is a sparse extent.
+    pub embedded: Option<Range<u64>>,
+}
 
-    let utf16 = Encoding::for_bom(&old).map(|(encoding, _)| encoding);
+impl DescriptorFile {
+    /// Changes the file in place, as a confined VM can use no path. All other bytes stay.
+    pub fn renew_content_id(&self) -> io::Result<()> {
+        let file = &self.file;
+        let whole = 0..length(file)?.min(LARGEST_DESCRIPTOR);
+        let Range { start, end } = self.embedded.clone().unwrap_or(whole);
+        let mut old = vec![0; (end - start).try_into().map_err(io::Error::other)?];
+        file.read_exact_at(&mut old, start)?;
+        let mut new = with_new_id(&old);
+        if self.embedded.is_some() {
+            if new.iter().skip(old.len()).any(|&byte| byte != 0) {
+                return Err(io::Error::other("its descriptor has no room for a new CID"));
+            }
+            new.resize(old.len(), 0);
+            file.write_all_at(&new, start)?;
+        } else {
+            // A short ID grows. Padding first means that a full disk cannot leave half a descriptor.
+            file.write_all_at(&vec![0; new.len().saturating_sub(old.len())], end)?;
+            file.write_all_at(&new, 0)?;
+            file.set_len(new.len() as u64)?;
+        }
+        file.sync_data()
+    }
+}
+
+fn with_new_id(old: &[u8]) -> Vec<u8> {
+    let utf16 = Encoding::for_bom(old).map(|(encoding, _)| encoding);
     let utf16 = utf16.filter(|encoding| [UTF_16LE, UTF_16BE].contains(encoding));
     // That encoding carries any byte there and back.
-    let (text, _) = (utf16.unwrap_or(X_USER_DEFINED)).decode_without_bom_handling(&old);
+    let (text, _) = (utf16.unwrap_or(X_USER_DEFINED)).decode_without_bom_handling(old);
     let id = format!("{:08x}", fastrand::u32(1..UNWRITTEN));
     let lines = text.split_inclusive(['\r', '\n', '\0']);
     let text: String = lines.map(|line| renewed(line, &id)).collect();
     let units = text.encode_utf16();
-    let new: Vec<u8> = match utf16 {
+    match utf16 {
         Some(order) if order == UTF_16BE => units.flat_map(u16::to_be_bytes).collect(),
         Some(_) => units.flat_map(u16::to_le_bytes).collect(),
         None => X_USER_DEFINED.encode(&text).0.into_owned(),
-    };
-    // A short ID grows. Padding first means that a full disk cannot leave half a descriptor.
-    descriptor.write_all_at(&vec![0; new.len().saturating_sub(old.len())], size)?;
-    descriptor.write_all_at(&new, 0)?;
-    descriptor.set_len(new.len() as u64)?;
-    descriptor.sync_data()
+    }
 }
 
 fn renewed(line: &str, id: &str) -> String {

@@ -12,14 +12,15 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::UTF_8;
 
-use super::SECTOR_SIZE;
-use super::format::{Layout, Part, Source, needs_conversion};
 use crate::base::vmware;
+use crate::block::SECTOR_SIZE;
+use crate::block::format::{Format, needs_conversion};
+use crate::block::layout::{Backing, Layout, Part, Source};
 
 pub const NO_PARENT: u32 = u32::MAX;
 /// The last two name a device, or ESXi's stand-in for one.
 const FLAT_TYPES: [&str; 4] = ["FLAT", "VMFS", "VMFSRAW", "VMFSRDM"];
-const SPARSE_TYPES: [&str; 4] = ["SPARSE", "VMFSSPARSE", "SESPARSE", "VSANSPARSE"];
+const ESXI_SPARSE_TYPES: [&str; 3] = ["VMFSSPARSE", "SESPARSE", "VSANSPARSE"];
 /// Settings with which VMware keeps a record of every write, and what depends on that record.
 const WRITE_RECORDS: [(&str, &str); 2] = [
     ("changeTrackPath", "its incremental backups"),
@@ -62,14 +63,15 @@ impl<'a> Descriptor<'a> {
         for (number, line) in self.lines().filter(|(_, line)| setting(line).is_none()) {
             extents.push((number, line, Extent::parse(number, line)?));
         }
-        self.refuse_other_formats(path, extents.iter().map(|(.., extent)| extent))?;
+        refuse_esxis(path, extents.iter().map(|(.., extent)| extent))?;
+        let backing = self.parent(extents.iter().any(|(.., it)| it.kind == "SPARSE"))?;
 
         let mut parts = Vec::new();
         for (number, line, extent) in extents.iter().filter(|(.., it)| it.size > 0) {
             let source = match (extent.access, extent.kind.as_str()) {
                 (Access::None, _) => Source::Forbidden,
                 (_, "ZERO") => Source::Zeros,
-                _ => {
+                (_, kind) => {
                     let place = name_and_offset(extent.rest);
                     let (name, offset) = place.with_context(|| malformed(*number, line))?;
                     ensure!(
@@ -79,7 +81,11 @@ impl<'a> Descriptor<'a> {
                         self.value("encoding").unwrap_or("UTF-8")
                     );
                     let file = vmware::locate(path.parent().unwrap_or(path), name);
-                    Source::File { file, offset }
+                    match (kind, offset) {
+                        ("SPARSE", 0) => Source::Sparse(file),
+                        ("SPARSE", _) => return Err(malformed(*number, line)),
+                        _ => Source::Flat { file, offset },
+                    }
                 }
             };
             let size = extent.size;
@@ -89,17 +95,20 @@ impl<'a> Descriptor<'a> {
             !parts.is_empty(),
             "it lists no extent, such as: RW 2048 FLAT \"disk-flat.vmdk\" 0"
         );
-        let write_record = WRITE_RECORDS.iter().find_map(|(key, users)| {
+        let unwritable = WRITE_RECORDS.iter().find_map(|(key, users)| {
             let value = self.value(key).filter(|value| !value.is_empty())?;
             Some(format!(
-                "it has {key}=\"{value}\", and {users} would miss the guest's writes"
+                "it has {key}=\"{value}\", and {users} would miss the guest's writes. Turn that \
+                 off in VMware"
             ))
         });
         Ok(Layout {
             parts,
             read_only: (extents.iter()).any(|(.., it)| it.access == Access::ReadOnly),
-            has_content_id: self.value("CID").is_some(),
-            write_record,
+            content_id: self.value("CID").map(String::from),
+            unwritable,
+            backing,
+            ..Layout::default()
         })
     }
 
@@ -120,35 +129,31 @@ impl<'a> Descriptor<'a> {
         Ok(())
     }
 
-    fn refuse_other_formats<'e>(
-        &self,
-        path: &Path,
-        extents: impl Iterator<Item = &'e Extent<'e>> + Clone,
-    ) -> Result<()> {
-        let names_parent = (self.value("parentFileNameHint")).is_some_and(|it| !it.is_empty());
-        let parent = self.value("parentCID").filter(|id| !id.is_empty());
-        let parent = parent.filter(|id| {
-            let id = u32::from_str_radix(id.trim_start_matches("0x"), 16);
-            id != Ok(NO_PARENT) && (id != Ok(0) || names_parent)
-        });
-        let sparse = (extents.clone()).find(|it| SPARSE_TYPES.contains(&it.kind.as_str()));
-        let what_it_is = match (parent, sparse) {
-            (Some(id), None) if !names_parent => bail!(
-                "parentCID={id} would make it a snapshot of another VMDK, but it names no parent. \
-                 If it has none, correct that to parentCID=ffffffff."
-            ),
-            (Some(_), _) => "a snapshot of another VMDK".to_owned(),
-            (None, Some(extent)) => format!("a VMDK with {} extents", extent.kind),
-            (None, None) => return Ok(()),
+    fn parent(&self, is_sparse: bool) -> Result<Option<Backing>> {
+        let name = self.value("parentFileNameHint").filter(|it| !it.is_empty());
+        let written = self.value("parentCID").unwrap_or_default();
+        let id = if written.is_empty() {
+            Some(NO_PARENT)
+        } else {
+            parse_id(written)
         };
-        let is_skipped_by_qemu = |it: &Extent| it.access != Access::ReadWrite || it.kind == "ZERO";
-        ensure!(
-            !extents.clone().any(is_skipped_by_qemu),
-            "it is {what_it_is}, and only raw images and flat VMDKs are served. Convert it with \
-             `vmware-vdiskmanager -r OLD -t 2 NEW`, since qemu-img leaves out its ZERO, RDONLY \
-             and NOACCESS extents."
-        );
-        Err(needs_conversion(path, &what_it_is))
+        match (name, id) {
+            (None, Some(0 | NO_PARENT)) => Ok(None),
+            (Some(_), Some(NO_PARENT)) if !is_sparse => Ok(None),
+            (None, _) => bail!(
+                "parentCID={written} would make it a snapshot of another VMDK, but it names no \
+                 parent. If it has none, correct that to parentCID=ffffffff."
+            ),
+            (Some(name), None | Some(NO_PARENT)) => bail!(
+                "it names the parent {name}, but has parentCID={written}. Correct that to the \
+                 parent's CID, or remove parentFileNameHint if it has no parent."
+            ),
+            (Some(name), content_id) => Ok(Some(Backing {
+                name: name.to_owned(),
+                format: Some(Format::Vmdk),
+                content_id,
+            })),
+        }
     }
 
     /// VMware pads a descriptor with zeros.
@@ -168,10 +173,34 @@ impl<'a> Descriptor<'a> {
     }
 }
 
+fn refuse_esxis<'e>(
+    path: &Path,
+    mut extents: impl Iterator<Item = &'e Extent<'e>> + Clone,
+) -> Result<()> {
+    let Some(extent) = (extents.clone()).find(|it| ESXI_SPARSE_TYPES.contains(&it.kind.as_str()))
+    else {
+        return Ok(());
+    };
+    let what_it_is = format!("a VMDK with {} extents", extent.kind);
+    ensure!(
+        !extents.any(|it| it.access != Access::ReadWrite || it.kind == "ZERO"),
+        "it is {what_it_is}, which pmcvm does not read. Convert it with `vmware-vdiskmanager -r \
+         OLD -t 2 NEW`, since qemu-img leaves out its ZERO, RDONLY and NOACCESS extents."
+    );
+    Err(needs_conversion(path, &what_it_is))
+}
+
+pub fn parse_id(text: &str) -> Option<u32> {
+    u32::from_str_radix(text.trim_start_matches("0x"), 16).ok()
+}
+
 /// The key and the value, if the line has them.
 pub fn setting(line: &str) -> Option<(&str, &str)> {
     let (key, value) = line.split_once('=')?;
-    let (key, value) = (key.trim(), value.split('#').next()?.trim());
+    // A file's name may hold a #.
+    let quoted = (value.trim_start().strip_prefix('"')).and_then(|rest| rest.split_once('"'));
+    let value = quoted.map_or(value.split('#').next()?.trim(), |(value, _)| value);
+    let key = key.trim();
     let is_extent = key.contains(char::is_whitespace) || Access::parse(key).is_some();
     (!is_extent).then(|| (key, value.trim_matches('"')))
 }
@@ -199,7 +228,7 @@ impl<'a> Extent<'a> {
         let (sectors, rest) = first_word(rest);
         let (kind, rest) = first_word(rest);
         let kind = kind.to_ascii_uppercase();
-        let is_known = [&FLAT_TYPES[..], &SPARSE_TYPES, &["ZERO"]].concat();
+        let is_known = [&FLAT_TYPES[..], &ESXI_SPARSE_TYPES, &["SPARSE", "ZERO"]].concat();
         let size = bytes(sectors).filter(|_| is_known.contains(&kind.as_str()));
         Ok(Self {
             access,
@@ -211,7 +240,10 @@ impl<'a> Extent<'a> {
 }
 
 fn malformed(number: usize, line: &str) -> anyhow::Error {
-    anyhow!("line {number} is `{line}`, but an extent is: RW SECTORS FLAT \"FILE\" OFFSET")
+    anyhow!(
+        "line {number} is `{line}`, but an extent is: RW SECTORS FLAT \"FILE\" OFFSET, \
+         or RW SECTORS SPARSE \"FILE\""
+    )
 }
 
 fn bytes(sectors: &str) -> Option<u64> {
