@@ -39,6 +39,14 @@ install_packages() {
   apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Prints the address from which this machine takes Debian 12's packages.
+debian_mirror() {
+  is_debian_12 || die "this takes its packages from a Debian 12 host's mirror"
+  update_package_lists
+  # shellcheck disable=SC2016 # apt's own placeholders
+  apt-get indextargets --format '$(CODENAME) $(REPO_URI)' | awk '$1 == "bookworm" && !n++ {print $2}'
+}
+
 # build_once DIR FUNCTION INPUT...: runs FUNCTION in an empty DIR, unless DIR was already built
 # from the same input files. Callers that arrive meanwhile wait for it.
 build_once() {

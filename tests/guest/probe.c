@@ -324,6 +324,18 @@ static void step(void)
     kill(child, SIGKILL);
 }
 
+/* What the meter counts while a shell command runs. */
+static int shell(const char *command)
+{
+    uint64_t before[METER_SLOTS], after[METER_SLOTS];
+
+    read_meter(before);
+    int status = system(command);
+    read_meter(after);
+    print_meter(before, after);
+    return status != 0;
+}
+
 int main(int argc, char **argv)
 {
     const char *verb = argc > 1 ? argv[1] : "";
@@ -334,6 +346,8 @@ int main(int argc, char **argv)
         beside(argc - 2, argv + 2);
     else if (!strcmp(verb, "steps"))
         steps(argc - 2, argv + 2);
+    else if (!strcmp(verb, "shell") && argc == 3)
+        return shell(argv[2]);
     else if (!strcmp(verb, "wander"))
         wander();
     else if (!strcmp(verb, "rdpmc"))
@@ -341,6 +355,6 @@ int main(int argc, char **argv)
     else if (!strcmp(verb, "step"))
         step();
     else
-        return fputs("usage: probe count KIND N EVENT... | beside OTHER N EVENT... | steps STEP... | wander | rdpmc | step\n", stderr), 2;
+        return fputs("usage: probe count KIND N EVENT... | beside OTHER N EVENT... | steps STEP... | shell COMMAND | wander | rdpmc | step\n", stderr), 2;
     return 0;
 }

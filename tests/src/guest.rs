@@ -29,6 +29,14 @@ impl Guest {
         )
     }
 
+    /// For the system of `tests/guest/debian-disk`, which has its own kernel and perf, and no `work`.
+    pub fn on_disk() -> Self {
+        Self {
+            has_latest_perf: false,
+            ..Self::with_kernel(PathBuf::new())
+        }
+    }
+
     pub fn with_kernel(kernel: PathBuf) -> Self {
         Self {
             kernel,

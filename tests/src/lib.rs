@@ -73,6 +73,12 @@ pub fn debian_kernel(version: &str) -> PathBuf {
     run(Command::new(root().join("guest-images/debian-kernel")).arg(kernel_for(version))).into()
 }
 
+/// The folder of the disks that `tests/guest/debian-disk` builds. Their firmware is installed too.
+pub fn debian_disks() -> PathBuf {
+    install_packages(&["seabios", "ovmf"]);
+    run(&mut Command::new(root().join("tests/guest/debian-disk"))).into()
+}
+
 /// Installs those of these Debian packages that are missing.
 pub fn install_packages(names: &[&str]) {
     let script = r#"source scripts/lib/common.sh && install_packages "$@""#;

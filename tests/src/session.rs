@@ -123,6 +123,15 @@ impl Session {
         [kernel.into(), initrd]
     }
 
+    /// Packs a [`Guest::on_disk`] as the disk `$IN/NAME.iso`.
+    pub fn job_disk(&mut self, name: &str, guest: &Guest) -> &mut Self {
+        guest.pack(
+            &self.input(&format!("{name}.iso")),
+            self.lab_options.is_some(),
+        );
+        self
+    }
+
     /// Adds a step that boots `guest`, with further `flags` for `pmcvm run`.
     pub fn guest(&mut self, name: &str, guest: &Guest, flags: &str) -> &mut Self {
         let command = self.boot_command(name, guest);

@@ -65,6 +65,8 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         ("terminal", "shell_on_a_terminal"),
         ("unreadable-kernel", "unreadable_kernel"),
         ("missing-module", "missing_module"),
+        ("pci-only", "without_virtio_mmio"),
+        ("no-msi", "without_msi"),
         ("private-directory", "(cd /run && quick -- true)"),
         ("refusals", common::REFUSALS),
     ] {
@@ -176,6 +178,21 @@ fn a_missing_permission_gets_the_remedy() {
         .step("unreadable-kernel")
         .exits(125)
         .says(&["chmod a+r"]);
+}
+
+#[test]
+fn a_kernel_without_virtio_mmio_gets_its_devices_on_pci() {
+    let output = RESULTS
+        .step("pci-only")
+        .exits(0)
+        .prints(&["PCI-MSI", "virtio0"]);
+    output.says(&["Performance counter stats for 'true'", " instructions"]);
+}
+
+#[test]
+fn devices_on_pci_work_without_msi() {
+    let output = RESULTS.step("no-msi").exits(0);
+    output.prints(&["on the disk\n", "16-fasteoi   virtio0, virtio1"]);
 }
 
 #[test]

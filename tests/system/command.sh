@@ -58,6 +58,20 @@ missing_module() {
   pmcvm run --kernel /srv/bare/vmlinuz -- true
 }
 
+# Like those of the RHEL family.
+without_virtio_mmio() {
+  cp -rs /opt/6.1-cloud /srv/pci-only
+  cp --remove-destination /opt/6.1-cloud/vmlinuz /srv/pci-only/
+  find /srv/pci-only -name 'virtio_mmio.ko*' -delete
+  as_user pmcvm run --kernel /srv/pci-only/vmlinuz -- sh -c 'perf stat true && cat /proc/interrupts'
+}
+
+without_msi() {
+  echo on the disk | dd of=pin.raw conv=sync status=none
+  quick --set virtio.transport=pci --append pci=nomsi --disk pin.raw -- \
+    sh -c 'head -n 1 /dev/vda; cat /proc/interrupts'
+}
+
 # The same script on the host and in a guest.
 inheritance() (
   umask 027

@@ -9,6 +9,7 @@ mod differential;
 mod disks;
 mod embedding;
 mod endings;
+mod firmware;
 mod host_files;
 mod hostile;
 mod hosts;

@@ -43,7 +43,12 @@ fn counting_sampling_and_migration_work_with_the_latest_kernel() {
 #[test]
 #[ignore = "slow: runs the system tests again, on an Intel host"]
 fn the_other_tests_pass_on_sapphire_rapids() {
-    let on_amd = ["--skip=guest_only_bit", "--skip=version_1_of_each_format"];
+    let on_amd = [
+        "--skip=guest_only_bit",
+        "--skip=version_1_of_each_format",
+        // Bochs takes minutes over each boot of Debian, so it gets only one mode's.
+        "--skip=firmware::debian::more_boots",
+    ];
     rerun(USE_CPU, "sapphire-rapids", &on_amd);
 }
 

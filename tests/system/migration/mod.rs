@@ -16,7 +16,7 @@ use system_tests::{Output, Results, Session, run};
 use crate::common;
 
 /// In `rounds.S`.
-const BRANCHES_PER_ROUND: u64 = 1_000_000;
+pub const BRANCHES_PER_ROUND: u64 = 1_000_000;
 
 /// Counts user-mode branches on both sides of a wait, and overflows after it.
 const WAITING: &str = "\
@@ -47,7 +47,7 @@ fn start_waiting(session: &mut Session) -> String {
     format!("start nice -n 19 {waiting} --name a")
 }
 
-fn session(name: &str) -> Session {
+pub fn session(name: &str) -> Session {
     session_on(name, "")
 }
 
@@ -65,7 +65,7 @@ fn session_on(name: &str, host: &str) -> Session {
     session
 }
 
-fn compile(session: &Session, source: &str, flags: &[&str]) -> PathBuf {
+pub fn compile(session: &Session, source: &str, flags: &[&str]) -> PathBuf {
     let program = session.input(source).with_extension("");
     let mut gcc = Command::new("gcc");
     gcc.args(flags).arg("-static").arg("-o").arg(&program);

@@ -41,3 +41,36 @@ impl Compression {
         })
     }
 }
+
+/// Stores bytes in JSON as a zlib stream in hexadecimal. For `#[serde(with)]`.
+pub mod deflated {
+    use std::io::Read;
+
+    use flate2::bufread::{ZlibDecoder, ZlibEncoder};
+    use serde::{Deserializer, Serializer, de, ser};
+
+    /// Twice this, with all else, must fit a message of a migration.
+    pub const MOST_BYTES: usize = 4 << 20;
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
+        let (mut encoder, mut packed) = (
+            ZlibEncoder::new(bytes, flate2::Compression::fast()),
+            Vec::new(),
+        );
+        encoder
+            .read_to_end(&mut packed)
+            .map_err(ser::Error::custom)?;
+        hex::serialize(packed, out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>, T: From<Vec<u8>>>(
+        input: D,
+    ) -> Result<T, D::Error> {
+        let (packed, mut bytes): (Vec<u8>, _) = (hex::deserialize(input)?, Vec::new());
+        let mut decoder = ZlibDecoder::new(&packed[..]).take(MOST_BYTES as u64 + 1);
+        match decoder.read_to_end(&mut bytes).map_err(de::Error::custom)? {
+            0..=MOST_BYTES => Ok(bytes.into()),
+            _ => Err(de::Error::custom("a firmware image is too large")),
+        }
+    }
+}

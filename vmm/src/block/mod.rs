@@ -40,7 +40,6 @@ pub enum Access {
     Write,
     /// The image is only read, and the guest's writes are thrown away with the disk.
     Ephemeral,
-    #[cfg_attr(not(test), expect(dead_code, reason = "for CD images"))]
     Read,
 }
 
@@ -144,7 +143,6 @@ impl Disk {
     }
 
     /// Whether it is a raw image, a block device, or a VMDK with no sparse extent and no parent.
-    #[cfg_attr(not(test), expect(dead_code, reason = "for the choice of how to boot"))]
     pub fn is_raw_or_flat(&self) -> bool {
         self.is_raw_or_flat
     }
@@ -169,6 +167,11 @@ impl Disk {
 
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.has_been_read.store(true, Relaxed);
+        self.peek_at(buffer, offset)
+    }
+
+    /// A read of our own, which does not show that the guest has found the disk.
+    pub fn peek_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.ensure_inside(offset, buffer.len())?;
         let chain = &mut lock(&self.state).chain;
         match &self.layer {

@@ -1,7 +1,9 @@
-//! Direct kernel boot. There is no firmware, so this does what firmware and a boot loader would.
+//! How a guest starts. [`firmware`] boots a disk. The rest boots a kernel directly, by doing what
+//! firmware and a boot loader would.
 
 pub mod acpi;
 mod entry;
+pub mod firmware;
 pub mod kernel;
 mod linux;
 mod multiboot;

@@ -75,7 +75,7 @@ fn report(profile: &Profile) -> String {
         Ok(plan) => rows.extend(describe::plan(&plan)),
         Err(error) => problems.push(error.to_string()),
     }
-    let kernel = KernelFile::find(None).and_then(|it| Drivers::find(&it)?.for_command(false));
+    let kernel = KernelFile::find(None).and_then(|it| Drivers::find(&it, None)?.for_command(false));
     problems.extend(kernel.err().map(|error| format!("{error:#}")));
     let table = super::labelled(rows);
     let measure = || measure_flush(profile);

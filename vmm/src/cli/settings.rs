@@ -39,6 +39,12 @@ pub struct SettingsArgs {
     /// The VM's settings; flags win over them
     #[arg(value_name = "FILE.vmx")]
     file: Option<PathBuf>,
+    /// What to boot: disk (with its own boot loader), kernel, or auto [default: auto]
+    #[arg(long, value_name = "FROM")]
+    boot: Option<String>,
+    /// Boot the disk through this firmware: bios, efi, or an image [default: bios]
+    #[arg(long, value_name = "FIRMWARE")]
+    firmware: Option<PathBuf>,
     /// The kernel to boot: a path, or an installed release [default: the running one]
     #[arg(long, value_name = "KERNEL", value_parser = any_path())]
     kernel: Option<PathBuf>,
@@ -48,6 +54,9 @@ pub struct SettingsArgs {
     /// A disk image, in place of the file's disks; may be repeated
     #[arg(long = "disk", value_name = "FILE")]
     disks: Vec<PathBuf>,
+    /// A folder, besides its own, in which a disk may have its backing files; may be repeated
+    #[arg(long = "allow", value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+    allowed: Vec<PathBuf>,
     /// Leave every disk image unchanged, and throw the guest's writes away at the end
     #[arg(long)]
     ephemeral: bool,
@@ -89,6 +98,7 @@ impl SettingsArgs {
         for (flag, key, value) in [
             ("--kernel", key::KERNEL, &cleared(&self.kernel)),
             ("--initrd", key::INITRD, &cleared(&self.initrd)),
+            ("--boot", key::BOOT_FROM, &self.boot),
             ("--memory", key::MEMORY, &self.memory),
             ("--cpus", key::VCPUS, &self.cpus),
             ("--name", key::NAME, &self.name),
@@ -108,6 +118,10 @@ impl SettingsArgs {
         let given = |path: &Option<PathBuf>| path.clone().filter(|it| !it.as_os_str().is_empty());
         config.kernel = given(&self.kernel).or(config.kernel);
         config.initrd = given(&self.initrd).or(config.initrd);
+        config.allowed.clone_from(&self.allowed);
+        if let Some(firmware) = &self.firmware {
+            config.boot.use_firmware(firmware);
+        }
         for args in &self.append {
             config.boot_args = format!("{} {args}", config.boot_args).trim().to_owned();
         }

@@ -31,11 +31,9 @@ use crate::share::{Access, RUN, Share};
 
 /// These come before the user's own, which win. Mitigations and all else that shapes a measurement
 /// stay as the distribution has them.
-pub const KERNEL_ARGS: [&str; 4] = [
+pub const KERNEL_ARGS: [&str; 3] = [
     // The watchdog would hold a counter.
     "nmi_watchdog=0",
-    // There is no PCI bus to probe.
-    "pci=off",
     // The self-tests of the kernel's ciphers, and of an entropy source that only FIPS mode uses.
     "cryptomgr.notests",
     "initcall_blacklist=jent_mod_init",

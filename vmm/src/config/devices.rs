@@ -1,4 +1,4 @@
-//! The devices that a `.vmx` file describes: hard disks, and the rest, which we do not provide.
+//! The devices that a `.vmx` file describes: hard disks, CD images, and the rest, which we do not provide.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -11,8 +11,9 @@ use crate::block;
 
 /// Disk buses, in the order in which their disks reach the guest.
 const BUSES: [&str; 4] = ["scsi", "sata", "nvme", "ide"];
-/// Features that are switched on with `NAME.enable`.
-const SWITCHES: [(&str, &str); 2] = [
+/// Features that have a switch and no device.
+const SWITCHES: [(&str, &str); 3] = [
+    ("uefi.secureBoot.enabled", "Secure Boot"),
     ("vhv.enable", "nested virtualisation"),
     ("vvtd.enable", "IOMMU"),
 ];
@@ -43,6 +44,23 @@ impl Disk {
         ];
         (values.into_iter())
             .filter_map(|(key, value)| Some((format!("{}.{key}", self.slot), value?)))
+    }
+}
+
+/// The image in a connected CD drive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CdImage {
+    pub slot: String,
+    pub path: PathBuf,
+}
+
+impl CdImage {
+    pub(super) fn effective(&self) -> [(String, Value); 2] {
+        [
+            ("deviceType", json!("cdrom-image")),
+            ("fileName", json!(self.path.to_string_lossy())),
+        ]
+        .map(|(key, value)| (format!("{}.{key}", self.slot), value))
     }
 }
 
@@ -90,29 +108,32 @@ pub fn is_device_key(key: &str) -> bool {
                 || position(device).is_some()
                     && matches!(
                         property,
-                        "filename" | "devicetype" | "mode" | "writethrough"
+                        "filename" | "devicetype" | "mode" | "writethrough" | "startconnected"
                     )
         })
 }
 
-/// Finds the hard disks, and names all other devices in one warning.
-pub fn disks(sources: &Sources) -> Result<Vec<Disk>> {
+/// Finds the hard disks and CD images, and names all other devices in one warning.
+pub fn drives(sources: &Sources) -> Result<(Vec<Disk>, Vec<CdImage>)> {
     let devices: BTreeSet<_> = sources
         .keys()
         .filter_map(|key| Some(key.split_once('.')?.0))
         .collect();
     // A flaw in a key that only feeds the warning must not stop the VM.
     let is_on = |key: &str| matches!(sources.get(key, values::boolean), Ok(Some(true)));
-    let mut disks = Vec::new();
+    let (mut disks, mut cd_images) = (Vec::new(), Vec::new());
     let (mut replaced, mut missing) = (Vec::new(), Vec::new());
     for device in devices {
         let present = is_on(&format!("{device}.present"));
         if position(device).is_some() && is_hard_disk(sources, device) {
             if sources.disks.is_some() {
                 replaced.push(device);
-            } else if let Some(path) = hard_disk(sources, device)? {
+            } else if let Some(path) = image_in(sources, device)? {
                 disks.push(describe(sources, device.into(), path, Some(device))?);
             }
+        } else if let Some(path) = cd_image(sources, device) {
+            let slot = device.into();
+            cd_images.push(CdImage { slot, path });
         } else if present && is_missed(sources, device) {
             missing.push(device);
         }
@@ -130,6 +151,7 @@ pub fn disks(sources: &Sources) -> Result<Vec<Disk>> {
         );
     }
     disks.sort_by_key(|disk| position(&disk.slot));
+    cd_images.sort_by_key(|image| position(&image.slot));
     for (unit, path) in sources.disks.iter().flatten().enumerate() {
         // What the file says of an image holds however that image is given.
         let names_it = |slot: &&str| {
@@ -145,7 +167,7 @@ pub fn disks(sources: &Sources) -> Result<Vec<Disk>> {
         )?);
     }
     refuse_stray_overrides(sources, &disks)?;
-    Ok(disks)
+    Ok((disks, cd_images))
 }
 
 /// A mode that reaches the wrong disk, or none, would have an image overwritten or writes thrown away.
@@ -235,6 +257,19 @@ fn is_hard_disk(sources: &Sources, device: &str) -> bool {
     }
 }
 
+/// A VM can do without its CD, so a flaw in these keys only leaves the drive out.
+fn cd_image(sources: &Sources, slot: &str) -> Option<PathBuf> {
+    position(slot)?;
+    let is_image = match hint(sources, slot, "deviceType").as_str() {
+        "" => hint(sources, slot, "fileName").ends_with(".iso"),
+        kind => kind == "cdrom-image",
+    };
+    let is_connected = sources.get(&format!("{slot}.startConnected"), values::boolean);
+    image_in(sources, slot)
+        .ok()?
+        .filter(|_| is_image && !matches!(is_connected, Ok(Some(false))))
+}
+
 /// Whether a user would notice that this device is absent.
 fn is_missed(sources: &Sources, device: &str) -> bool {
     let is_plumbing = controller(device).is_some() || device.starts_with("pcibridge");
@@ -243,7 +278,7 @@ fn is_missed(sources: &Sources, device: &str) -> bool {
     !(is_plumbing || is_on_usb || is_console)
 }
 
-fn hard_disk(sources: &Sources, slot: &str) -> Result<Option<PathBuf>> {
+fn image_in(sources: &Sources, slot: &str) -> Result<Option<PathBuf>> {
     let present = |device: &str| sources.get(&format!("{device}.present"), values::boolean);
     let controller = slot
         .split_once(':')

@@ -18,6 +18,9 @@ pub const HARDWARE_VERSION: &str = "virtualHW.version";
 pub const KERNEL: &str = "boot.kernel";
 pub const INITRD: &str = "boot.initrd";
 pub const BOOT_ARGS: &str = "boot.args";
+pub const BOOT_FROM: &str = "boot.from";
+pub const FIRMWARE: &str = "firmware";
+pub const TRANSPORT: &str = "virtio.transport";
 
 pub(super) const VPMC: [&str; 9] = [
     ENABLE,
@@ -30,7 +33,7 @@ pub(super) const VPMC: [&str; 9] = [
     STRICT,
     BASELINE,
 ];
-const MACHINE: [&str; 9] = [
+const MACHINE: [&str; 12] = [
     NAME,
     MEMORY,
     VCPUS,
@@ -40,6 +43,9 @@ const MACHINE: [&str; 9] = [
     KERNEL,
     INITRD,
     BOOT_ARGS,
+    BOOT_FROM,
+    FIRMWARE,
+    TRANSPORT,
 ];
 
 pub(super) fn is_ours(key: &str) -> bool {

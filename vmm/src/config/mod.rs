@@ -1,5 +1,6 @@
 //! Flags and a `.vmx` file, merged into one validated description of a VM.
 
+mod boot;
 mod devices;
 mod events;
 mod hazards;
@@ -14,7 +15,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 use vpmc::{BackendKind, Model, Settings};
 
-pub use devices::Disk;
+pub use boot::{Boot, BootFrom};
+pub use devices::{CdImage, Disk};
 pub use events::is_model_specific;
 pub use sources::Sources;
 pub use values::{cpu_list, spell_cpu_list};
@@ -38,7 +40,11 @@ pub struct Config {
     pub initrd: Option<PathBuf>,
     /// Additions to the kernel's command line.
     pub boot_args: String,
+    pub boot: Boot,
     pub disks: Vec<Disk>,
+    pub cd_images: Vec<CdImage>,
+    /// The folders, besides its own, in which a disk may have its backing files.
+    pub allowed: Vec<PathBuf>,
     /// `None` when counters are off.
     pub counters: Option<Settings>,
     /// The names in `vpmc.events` that are a model's own, which `counters` lacks.
@@ -66,7 +72,7 @@ impl Config {
                 .validate()
                 .map_err(|error| anyhow!("{}{error}", sources.locate(error.key())))?;
         }
-        let disks = devices::disks(sources)?;
+        let (disks, cd_images) = devices::drives(sources)?;
         let version = |text: &str| values::number(1..=u8::MAX)(text.trim_start_matches("vmx-"));
         let config = Self {
             name: sources
@@ -82,6 +88,9 @@ impl Config {
             boot_args: sources
                 .get(key::BOOT_ARGS, values::text)?
                 .unwrap_or_default(),
+            boot: Boot::new(sources)?,
+            cd_images,
+            allowed: Vec::new(),
             counters: enabled.then(|| written.clone()),
             model_events,
             strict: flag(key::STRICT)?.unwrap_or(false),
@@ -158,11 +167,12 @@ impl Config {
             (key::INITRD, path(&self.initrd)),
             (key::BOOT_ARGS, json!(self.boot_args)),
         ];
-        let disks = self.disks.iter().flat_map(Disk::effective);
         settings
             .into_iter()
+            .chain(self.boot.effective())
             .map(|(key, value)| (key.to_owned(), value))
-            .chain(disks)
+            .chain(self.disks.iter().flat_map(Disk::effective))
+            .chain(self.cd_images.iter().flat_map(CdImage::effective))
             .collect()
     }
 }

@@ -41,6 +41,10 @@ pub struct SerialPort {
     /// Signalled when the guest has taken the whole backlog.
     drained: EventFd,
     held: bool,
+    /// Whether input also goes to a guest that only polls for it.
+    serves_pollers: bool,
+    /// For telling a silent console.
+    writes: u64,
     exit: ExitHandle,
 }
 
@@ -74,6 +78,8 @@ impl SerialPort {
             backlog: VecDeque::new(),
             drained: EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?,
             held: false,
+            serves_pollers: false,
+            writes: 0,
             exit,
         })
     }
@@ -106,15 +112,37 @@ impl SerialPort {
         self.feed();
     }
 
+    /// Firmware and boot loaders poll. That suits keys which a person types for them, but they would
+    /// also swallow what a script has queued for the system.
+    pub fn serve_pollers(&mut self) {
+        self.serves_pollers = true;
+    }
+
+    /// A number that changes whenever the guest writes to the port, or `None` while it is paused.
+    pub fn activity(&self) -> Option<u64> {
+        (!self.held).then_some(self.writes)
+    }
+
     /// Linux empties the receiver while it sets the port up, and raises RTS only afterwards.
-    fn guest_is_listening(&mut self) -> bool {
+    pub fn guest_is_listening(&mut self) -> bool {
         self.uart.read(LINE_CONTROL) & DIVISOR_LATCH == 0
             && self.uart.read(INTERRUPT_ENABLE) & DATA_READY_INTERRUPT != 0
             && self.uart.read(MODEM_CONTROL) & (REQUEST_TO_SEND | LOOPBACK) == REQUEST_TO_SEND
     }
 
+    fn load(&mut self, state: &SerialState) -> Result<()> {
+        let irq = Irq(self.uart.interrupt_evt().0.try_clone()?);
+        let output = std::mem::replace(self.uart.writer_mut(), Box::new(io::sink()));
+        self.uart = Serial::from_state(state, irq, NoEvents, output)
+            .map_err(|error| anyhow!("the serial port's state is impossible: {error:?}"))?;
+        Ok(())
+    }
+
     fn feed(&mut self) {
-        if self.backlog.is_empty() || self.held || !self.guest_is_listening() {
+        if self.backlog.is_empty()
+            || self.held
+            || !(self.serves_pollers || self.guest_is_listening())
+        {
             return;
         }
         // The only failure is a full receiver, and the guest's next read brings us back here.
@@ -144,13 +172,16 @@ impl Stateful for SerialPort {
         let DeviceState::Serial(State { uart, mut backlog }) = state else {
             return Err(wrong_device());
         };
-        let irq = Irq(self.uart.interrupt_evt().0.try_clone()?);
-        let output = std::mem::replace(self.uart.writer_mut(), Box::new(io::sink()));
-        self.uart = Serial::from_state(&uart, irq, NoEvents, output)
-            .map_err(|error| anyhow!("the serial port's state is impossible: {error:?}"))?;
+        self.load(&uart)?;
         backlog.append(&mut self.backlog);
         (self.backlog, self.held) = (backlog, true);
         Ok(())
+    }
+
+    fn reset(&mut self) {
+        if let Err(error) = self.load(&SerialState::default()) {
+            self.exit.finish(Err(error));
+        }
     }
 }
 
@@ -163,6 +194,7 @@ impl Device for SerialPort {
     }
 
     fn write(&mut self, offset: u64, data: &[u8]) {
+        self.writes = self.writes.wrapping_add(1);
         for &byte in data {
             if let Err(Error::IOError(error)) = self.uart.write(offset.to_le_bytes()[0], byte) {
                 self.exit.finish(match error.kind() {

@@ -4,16 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
+use super::pc::fw_cfg::{self, KEY_CPUS, KEY_MAX_CPUS, KEY_RAM_SIZE};
 use super::{Bus, Device, DeviceState, Stateful, wrong_device};
 use crate::base::shared;
 use crate::base::{ExitHandle, ExitReason};
 
 const EXIT_PORT: u16 = 0xf4;
-/// A 16-bit key is written here, and its value is read byte by byte from the next port.
-const FIRMWARE_CONFIG_PORT: u16 = 0x510;
-const KEY_RAM_SIZE: u16 = 0x03;
-const KEY_CPUS: u16 = 0x05;
-const KEY_MAX_CPUS: u16 = 0x0f;
 
 pub fn attach(
     ports: &mut Bus,
@@ -27,7 +23,7 @@ pub fn attach(
         vcpus,
         unread: 0,
     });
-    ports.attach(FIRMWARE_CONFIG_PORT, 2, config.clone());
+    ports.attach(fw_cfg::PORT, fw_cfg::PORT_COUNT.into(), config.clone());
     config
 }
 
@@ -44,6 +40,7 @@ impl Device for Exit {
     }
 }
 
+/// The three numbers of fw_cfg that they read.
 struct FirmwareConfig {
     ram_size: u64,
     vcpus: u8,
@@ -51,8 +48,6 @@ struct FirmwareConfig {
 }
 
 impl Stateful for FirmwareConfig {
-    fn hold(&mut self, _: bool) {}
-
     fn save(&self) -> DeviceState {
         let unread = self.unread;
         DeviceState::FirmwareConfig { unread }
@@ -64,6 +59,10 @@ impl Stateful for FirmwareConfig {
         };
         self.unread = unread;
         Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.unread = 0;
     }
 }
 

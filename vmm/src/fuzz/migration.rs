@@ -129,13 +129,14 @@ fn take_on(machine: &Value, input: &mut Unstructured) -> Result<()> {
                     port.read((register >> 5).into(), &mut [0]);
                 }
             }
-            DeviceState::Virtio(_) => {
+            DeviceState::VirtioMmio(_) => {
                 let mut bench = Bench::started_disk();
                 bench.transport.restore(state)?;
                 bench.transport.hold(false);
                 (0..4).try_for_each(|_| bench.step(input))?;
             }
-            DeviceState::FirmwareConfig { .. } => {}
+            // The target `pc` has the others.
+            _ => {}
         }
     }
     Ok(())

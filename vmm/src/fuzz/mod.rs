@@ -8,6 +8,7 @@ mod edits;
 mod hosts;
 mod images;
 mod migration;
+mod pc;
 mod share;
 mod symbols;
 mod virtio;
@@ -55,6 +56,8 @@ targets! {
     state: migration::saved_state, 100;
     stream: migration::stream, 100;
     virtio: virtio::queues, 300;
+    pc: pc::devices, 300;
+    boot_loaders: pc::boot_loaders, 500;
     share: share::requests, 100;
     images: images::kernel_or_disk, 300;
     qcow: images::qcow2, 300;

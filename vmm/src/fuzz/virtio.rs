@@ -14,7 +14,8 @@ use vm_memory::{Bytes, GuestAddress, GuestMemory, MmapRegion};
 
 use super::{changes, contents, edits, file_of, small_ram};
 use crate::block::{self, Allowed, Disk};
-use crate::devices::virtio::{Block, Channel, Device, FileSystem, STANDARD, Transport};
+use crate::devices::virtio::mmio::Mmio;
+use crate::devices::virtio::{Block, Channel, Device, FileSystem, STANDARD};
 use crate::devices::{Device as _, Stateful};
 use crate::hv::memory::GuestRam;
 use crate::share::{Access, Share};
@@ -40,7 +41,7 @@ enum Backing {
 }
 
 pub struct Bench {
-    pub transport: Transport,
+    pub transport: Mmio,
     ram: GuestRam,
     backing: Backing,
     submitted: [u16; 4],
@@ -91,7 +92,7 @@ impl Bench {
     fn new(device: Box<dyn Device>, backing: Backing) -> Self {
         let ram = small_ram();
         Self {
-            transport: Transport::without_thread(device, ram.clone()).unwrap(),
+            transport: Mmio::new(device, ram.clone()).unwrap(),
             ram,
             backing,
             submitted: [0; 4],
@@ -259,7 +260,7 @@ impl Bench {
         MmapRegion::bitmap(region).reset();
         let before = contents(&self.ram);
         let is_live = self.get(STATUS) & (4 | 8 | 64) == 4 | 8;
-        self.transport.take_turn();
+        self.transport.worker.take_turn();
         let changed = changes(&before, &contents(&self.ram));
         assert!(is_live || changed.is_empty());
 

@@ -28,6 +28,8 @@ vpmc.unavailable = "hide"
 vpmc.strict = "FALSE"
 boot.kernel = "/boot/vmlinuz"
 boot.args = "quiet" # Another
+boot.from = "disk"
+firmware = "efi"
 scsi0.present = "TRUE"
 scsi0:0.present = "TRUE"
 scsi0:0.fileName = "disk.vmdk"
@@ -51,13 +53,16 @@ pub fn settings(input: &mut Unstructured) -> Result<()> {
             Value::String(text) => text,
             other => other.to_string(),
         };
-        if let Some(slot) = key.strip_suffix(".fileName") {
+        let is_hard_disk = |slot: &&str| config.disks.iter().any(|disk| disk.slot == *slot);
+        if let Some(slot) = key.strip_suffix(".fileName").filter(is_hard_disk) {
             write!(again, "{slot}.deviceType = disk\r\n")?;
         }
         let escaped = String::from_iter(value.bytes().map(|byte| format!("|{byte:02X}")));
         write!(again, "{key} = \"{escaped}\"\r\n")?;
     }
     let utf_16 = Vec::from_iter(again.encode_utf16().flat_map(u16::to_le_bytes));
+    // A flaw in `firmware` is kept for later, and shows as no value.
+    config.boot.firmware.clone().map_err(anyhow::Error::msg)?;
     assert_eq!(load(&utf_16).unwrap().effective(), config.effective());
 
     for host in hosts::fleet() {

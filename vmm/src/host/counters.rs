@@ -51,7 +51,7 @@ impl HostCounters {
     /// Fits a VM that has yet to boot for sampling by `name`, or fails before it has booted in vain.
     pub fn prepare_sampling(name: &str, config: &mut Config) -> Result<()> {
         Self::event_beside(name, None)?;
-        let counters = host::plan_for(config, || None)?.counters;
+        let counters = host::plan_for(config, || host::GuestKernel::Other)?.counters;
         Self::event_beside(name, counters.as_ref())?;
         // A guest with counters is kept to their kind of core in any case.
         if counters.is_none() {

@@ -48,29 +48,49 @@ pub fn describe(name: &Path, only: Option<Aspect>) -> Result<Description> {
     }
 }
 
-/// What the VM gets on this machine, or why it cannot start. `linux` gives the version of the
-/// guest's kernel, and is asked only if that matters.
-pub fn plan_for(config: &Config, linux: impl FnOnce() -> Option<LinuxVersion>) -> Result<Plan> {
-    plan_on(&Local, config, linux)
+/// What is known of the kernel that will use the counters.
+#[derive(Clone, Copy)]
+pub enum GuestKernel {
+    Linux(LinuxVersion),
+    /// The disk's boot loader chooses it, so it may be of any age.
+    OnItsDisk,
+    Other,
+}
+
+/// What the VM gets on this machine, or why it cannot start. `kernel` is asked only if that matters.
+pub fn plan_for(config: &Config, kernel: impl FnOnce() -> GuestKernel) -> Result<Plan> {
+    plan_on(&Local, config, kernel)
 }
 
 fn plan_on(
     system: &impl System,
     config: &Config,
-    linux: impl FnOnce() -> Option<LinuxVersion>,
+    kernel: impl FnOnce() -> GuestKernel,
 ) -> Result<Plan> {
     config.refuse_evc()?;
     let backend = config.counters.as_ref().map(|settings| settings.backend);
     let profile = survey_for(system, backend)?;
     let plan = profile.plan(config)?;
-    match &plan.counters {
-        Some(counters)
-            if counters.registers == Registers::Amd(AmdInterface::PerfMonV2)
-                && linux().is_some_and(|version| version < FIRST_WITH_PERFMON_V2) =>
-        {
-            plan_without_perfmon_v2(&profile.cpu, config, counters.general.len())
-        }
-        _ => Ok(plan),
+    let is_perfmon_v2 = |it: &&CounterPlan| it.registers == Registers::Amd(AmdInterface::PerfMonV2);
+    let Some(available) = plan
+        .counters
+        .as_ref()
+        .filter(is_perfmon_v2)
+        .map(|it| it.general.len())
+    else {
+        return Ok(plan);
+    };
+    let is_users_number =
+        (config.counters.as_ref()).is_some_and(|it| it.general_counters.is_some());
+    let may_be_old = match kernel() {
+        GuestKernel::Linux(version) => version < FIRST_WITH_PERFMON_V2,
+        // With fewer than four, an old kernel is beyond help, and a new one must not be refused.
+        GuestKernel::OnItsDisk => !is_users_number && available >= 4,
+        GuestKernel::Other => false,
+    };
+    match may_be_old {
+        true => plan_without_perfmon_v2(&profile.cpu, config, available),
+        false => Ok(plan),
     }
 }
 

@@ -74,7 +74,7 @@ impl Fake {
             .iter()
             .try_for_each(|assignment| sources.assign(assignment))?;
         let config = Config::new(&sources)?;
-        let plan = plan_on(self, &config, || None)?;
+        let plan = plan_on(self, &config, || GuestKernel::Other)?;
         let cpus = cpus_on(self, &config, &plan)?;
         Ok((plan, cpus))
     }
@@ -350,11 +350,12 @@ fn an_old_guest_gets_a_number_of_amds_counters_that_it_knows() {
         plan.ok().map(|plan| plan.counters.unwrap().general.len())
     };
     let (lax, strict) = ("vpmc.strict=FALSE", "vpmc.strict=TRUE");
-    assert_eq!(counters(5, Some((5, 18)), strict), Some(4));
-    assert_eq!(counters(5, Some((5, 19)), strict), Some(5));
-    assert_eq!(counters(5, None, strict), Some(5));
-    assert_eq!(counters(3, Some((4, 19)), lax), Some(3));
-    assert_eq!(counters(3, Some((4, 19)), strict), None);
+    assert_eq!(counters(5, GuestKernel::Linux((5, 18)), strict), Some(4));
+    assert_eq!(counters(5, GuestKernel::Linux((5, 19)), strict), Some(5));
+    assert_eq!(counters(5, GuestKernel::Other, strict), Some(5));
+    assert_eq!(counters(5, GuestKernel::OnItsDisk, strict), Some(5));
+    assert_eq!(counters(3, GuestKernel::Linux((4, 19)), lax), Some(3));
+    assert_eq!(counters(3, GuestKernel::Linux((4, 19)), strict), None);
 }
 
 #[test]

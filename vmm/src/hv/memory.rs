@@ -37,8 +37,10 @@ pub mod layout {
     pub const VIRTIO: u32 = 0xd000_0000;
     pub const IO_APIC: u32 = 0xfec0_0000;
     pub const LOCAL_APIC: u32 = 0xfee0_0000;
-    /// Three pages that KVM needs on older Intel processors.
-    pub const KVM_TSS: usize = 0xfffb_d000;
+    /// Four pages that KVM needs on older Intel processors: a page table, and then a task state segment.
+    pub const KVM_PAGES: u32 = 0xfeff_c000;
+    pub const KVM_PAGES_SIZE: u32 = 0x4000;
+    /// Firmware ends here, with UEFI's variables just below it.
     pub const HIGH_RAM: u64 = 4096 * MIB;
 }
 

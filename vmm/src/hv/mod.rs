@@ -3,3 +3,4 @@
 pub mod cpuid;
 pub mod kvm;
 pub mod memory;
+pub mod rom;

@@ -11,9 +11,11 @@ use super::process::{Launched, Options, Process};
 use super::virtio;
 use crate::base::ExitReason;
 use crate::config::Config;
+use crate::devices::virtio::Transport;
+use crate::host::GuestKernel;
 use crate::hv::kvm;
-use crate::machine::{Machine, Notices, Start, VmSpec};
-use crate::migration::{DiskEntry, Manifest, Vm};
+use crate::machine::{Machine, Notices, Platform, VmSpec};
+use crate::migration::{DiskEntry, FirmwareEntry, Manifest, Vm};
 use crate::monitor::{Claim, Directory, Server};
 use crate::profiler::barrier::Barrier;
 use crate::{command, host};
@@ -48,11 +50,22 @@ pub fn boot(
     }
 
     let kvm = kvm::open()?;
-    let plan = host::plan_for(config, || guest.kernel_file.version())?;
+    let plan = host::plan_for(config, || match &guest.kernel_file {
+        Some(file) => file
+            .version()
+            .map_or(GuestKernel::Other, GuestKernel::Linux),
+        None => GuestKernel::OnItsDisk,
+    })?;
     if config.strict && (plan.counters.as_ref()).is_some_and(|it| it.backend == BackendKind::Kvm) {
         log::warn!("{KVM_PMU_LIMITS}");
     }
-    let test_bench = guest.devices.test_bench;
+    let (transport, test_bench, firmware) = match &guest.devices.platform {
+        &Platform::Minimal {
+            transport,
+            test_bench,
+        } => (transport, test_bench, None),
+        Platform::Pc(firmware) => (Transport::Pci, false, Some(FirmwareEntry::of(firmware))),
+    };
     let spec = VmSpec {
         memory_mib: config.memory_mib,
         vcpus: config.vcpus,
@@ -61,7 +74,7 @@ pub fn boot(
         notices: Notices::strict_if(config.strict),
         timeout: process.timeout,
         devices: guest.devices,
-        start: Start::Boot(guest.payload.into()),
+        start: guest.start,
     };
     let mut machine = Machine::new(&kvm, spec)?;
     give_back_free_memory();
@@ -88,20 +101,25 @@ pub fn boot(
         vcpus: config.vcpus,
         strict: config.strict,
         test_bench,
+        transport,
+        firmware,
         disks: (disks.iter().map(|disk| DiskEntry::of(disk))).collect::<Result<_>>()?,
         devices: virtio::standard(),
         plan,
         processor: machine.processor()?,
     };
+    let its_disks = disks.clone();
     machine.on_start(move |handle| {
-        let vm = Vm::new(handle, manifest, disks, on_host_files);
+        let vm = Vm::new(handle, manifest, its_disks, on_host_files);
         let server = Server::new(vm, process.log.clone());
         listener.map(|it| server.listen(it)).transpose()?;
         watcher.map(|it| server.accept(it.link)).transpose()?;
         process.report_start(&name);
         Ok(())
     });
-    guest.frontend.run(machine)
+    let result = guest.frontend.run(machine);
+    disks.iter().for_each(|disk| disk.write_back());
+    result
 }
 
 /// After it has freed a block as large as a kernel, glibc keeps megabytes of free memory for good.

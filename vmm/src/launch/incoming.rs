@@ -9,16 +9,16 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use vpmc::{Backing, Plan};
 
-use super::guest::connect_standard_input;
+use super::console::connect_standard_input;
 use super::process::{Launched, Options, Process};
-use super::{logout, virtio};
+use super::{firmware, logout, virtio};
 use crate::base::sandbox::{self, Policy};
 use crate::base::{ExitReason, Incompatible};
 use crate::block::{Allowed, Disk};
 use crate::devices::console;
 use crate::host;
 use crate::hv::kvm;
-use crate::machine::{Devices, Machine, Notices, Start, VmSpec, wait_for};
+use crate::machine::{Devices, Machine, Notices, Platform, Start, VmSpec, wait_for};
 use crate::migration::receive::Receiver;
 use crate::migration::snapshot::Snapshot;
 use crate::migration::transport::Listener;
@@ -175,6 +175,7 @@ impl Incoming {
         let disks = (manifest.disks.iter()).map(|entry| entry.open(&admission.allowed));
         // A host that cannot run the VM at all says that first, so this failure waits.
         let disks = disks.collect::<Result<Vec<_>>>();
+        let opened = disks.as_deref().unwrap_or_default();
         let spec = VmSpec {
             memory_mib: manifest.memory_mib,
             vcpus: manifest.vcpus,
@@ -184,12 +185,14 @@ impl Incoming {
             timeout: process.timeout,
             devices: Devices {
                 console: Box::new(console::Output::new()?),
-                virtio: virtio::devices(
-                    Vec::new(),
-                    disks.as_deref().unwrap_or_default(),
-                    &manifest.devices,
-                )?,
-                test_bench: manifest.test_bench,
+                virtio: virtio::devices(Vec::new(), opened, &manifest.devices)?,
+                platform: match &manifest.firmware {
+                    Some(entry) => Platform::Pc(firmware::incoming(entry, opened)),
+                    None => Platform::Minimal {
+                        transport: manifest.transport,
+                        test_bench: manifest.test_bench,
+                    },
+                },
             },
             start: Start::Incoming(manifest.processor.clone()),
         };
@@ -223,8 +226,9 @@ impl Incoming {
         if process.confined {
             machine.confine_to(Policy::Sockets);
         }
+        let disks = self.disks.clone();
         machine.on_start(move |handle| {
-            let vm = Vm::new(handle, self.manifest, self.disks, false);
+            let vm = Vm::new(handle, self.manifest, disks, false);
             let server = Server::new(vm, process.log);
             fill(&server, &|| {
                 let listener = directory.claim(&name, self.name_comes_from);
@@ -234,7 +238,9 @@ impl Incoming {
                 server.listen(listener?)
             })
         });
-        machine.run()
+        let result = machine.run();
+        self.disks.iter().for_each(|disk| disk.write_back());
+        result
     }
 }
 

@@ -6,6 +6,9 @@
 //! | `restore`, `receive` | The manifest in a snapshot or a stream | [`incoming`] |
 
 mod boot;
+mod console;
+mod disks;
+mod firmware;
 mod guest;
 mod incoming;
 mod logout;

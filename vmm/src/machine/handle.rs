@@ -4,33 +4,27 @@ use std::fs::File;
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_irqchip,
-};
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 use vpmc::SavedCounters;
 use vpmc_kvm::{Patches, VmCounters};
 
 use super::clocks::Clocks;
-use super::registers::{Raw, Registers};
+use super::controllers::Controllers;
+use super::registers::Registers;
+use super::restart::{Restarter, Restarts};
 use super::vcpu_threads::{VcpuHandles, VcpuThreads};
 use crate::base::{ExitHandle, lock};
 use crate::devices::{DeviceState, Stateful};
 use crate::hv::memory::GuestRam;
-
-const IRQ_CHIPS: [u32; 3] = [
-    KVM_IRQCHIP_PIC_MASTER,
-    KVM_IRQCHIP_PIC_SLAVE,
-    KVM_IRQCHIP_IOAPIC,
-];
 
 /// All that a machine holds, apart from its memory.
 #[derive(Deserialize, Serialize)]
 pub struct MachineState {
     clocks: Clocks,
     vcpus: Vec<VcpuState>,
-    interrupt_controllers: [Raw<kvm_irqchip>; 3],
+    #[serde(flatten)]
+    controllers: Controllers,
     devices: Vec<DeviceState>,
     /// What we changed in the guest's kernel.
     patches: Patches,
@@ -52,6 +46,8 @@ pub struct MachineHandle {
     pub(super) devices: Vec<Weak<Mutex<dyn Stateful>>>,
     pub(super) virtio_devices: usize,
     pub(super) counters: VmCounters,
+    /// A PC's.
+    pub(super) restarter: Option<Arc<Restarter>>,
     /// The kernel's table of our pages, opened while a path still can be.
     pub(super) page_map: Option<File>,
     /// The time at which the guest stands, while it is paused.
@@ -83,6 +79,10 @@ impl MachineHandle {
         self.virtio_devices
     }
 
+    pub fn restarts(&self) -> Restarts {
+        (self.restarter.as_ref()).map_or_else(Restarts::default, |it| it.count.clone())
+    }
+
     pub fn is_paused(&self) -> bool {
         self.paused_at.is_some()
     }
@@ -92,9 +92,10 @@ impl MachineHandle {
         if self.is_paused() {
             return Ok(());
         }
-        let clocks = self
-            .threads
-            .park()
+        let restarter = self.restarter.as_deref();
+        let _turn = restarter.map(Restarter::take_turn);
+        let clocks = (self.threads.park())
+            .and_then(|()| restarter.map_or(Ok(()), Restarter::restart_if_due))
             .and_then(|()| Clocks::read(&self.threads));
         self.paused_at = Some(clocks.inspect_err(|_| self.threads.resume())?);
         self.hold_devices(true);
@@ -122,17 +123,10 @@ impl MachineHandle {
                 counters: vcpu.counters.pmu().map(|pmu| pmu.save()),
             })
         })?;
-        let mut chips = IRQ_CHIPS.map(|chip_id| kvm_irqchip {
-            chip_id,
-            ..Default::default()
-        });
-        for chip in &mut chips {
-            self.vm().get_irqchip(chip)?;
-        }
         Ok(MachineState {
             clocks: self.paused_at.clone().unwrap_or_default(),
             vcpus,
-            interrupt_controllers: chips.map(Raw),
+            controllers: Controllers::read(&self.vm, self.restarter.is_some())?,
             devices: (self.devices()?.iter().map(|each| lock(each).save())).collect(),
             patches: self.counters.patches(),
         })
@@ -143,15 +137,13 @@ impl MachineHandle {
         let MachineState {
             clocks,
             vcpus,
-            interrupt_controllers,
+            controllers,
             devices,
             patches,
         } = state;
-        let chip_ids = interrupt_controllers.each_ref().map(|chip| chip.0.chip_id);
         ensure!(
             [vcpus.len(), clocks.vcpus.len()] == [self.threads.0.len(); 2]
-                && devices.len() == self.devices.len()
-                && chip_ids == IRQ_CHIPS,
+                && devices.len() == self.devices.len(),
             "the state does not list this VM's vCPUs and devices"
         );
         self.counters.restore_patches(patches)?;
@@ -165,9 +157,7 @@ impl MachineHandle {
             }
         })?;
         // Each of these raises its pending interrupts again, so it follows those that take them.
-        for Raw(chip) in &interrupt_controllers {
-            (self.vm().set_irqchip(chip)).context("KVM refuses the interrupt controllers")?;
-        }
+        controllers.write(&self.vm)?;
         for (device, state) in self.devices()?.iter().zip(devices) {
             lock(device).restore(state)?;
         }

@@ -4,18 +4,20 @@
 //! [`VcpuHandles`] and [`Hooks`]. It knows none of them.
 
 mod clocks;
+mod controllers;
 mod exit_triggers;
 mod handle;
 mod hooks;
 mod processor;
 mod registers;
+mod restart;
 mod running;
 mod spec;
 mod vcpu;
 mod vcpu_threads;
 mod wiring;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 use anyhow::{Context, Result, anyhow};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
@@ -24,19 +26,23 @@ use nix::sys::signal::Signal;
 use vpmc::Vendor;
 use vpmc_kvm::{Notice, Severity, VmCounters};
 
+use controllers::Controllers;
 use exit_triggers::ExitTriggers;
 pub use exit_triggers::wait_for;
 pub use handle::{MachineHandle, MachineState};
 pub use hooks::{Hooks, KickHook, RunHook};
 pub use processor::Processor;
-pub use spec::{Devices, MEMORY_MIB, Notices, Payload, Start, VCPUS, VmSpec};
+use restart::PowerOnState;
+pub use restart::Restarts;
+pub use spec::{Devices, MEMORY_MIB, Notices, Payload, Platform, Start, VCPUS, VmSpec};
 pub use vcpu_threads::{VcpuContext, VcpuHandles};
 pub use wiring::MOST_VIRTIO_DEVICES;
-use wiring::Wiring;
+use wiring::{Parts, Wiring};
 
 use crate::base::sandbox::Policy;
 use crate::base::{ExitHandle, Pinned};
 use crate::boot::acpi;
+use crate::devices::pc::reset::ResetLine;
 use crate::devices::serial::SerialPort;
 use crate::hv::cpuid::Leaves;
 use crate::hv::kvm;
@@ -56,6 +62,9 @@ pub struct Machine {
     cpuid: Leaves,
     counters: VmCounters,
     wiring: Wiring,
+    reset: (ResetLine, mpsc::Receiver<()>),
+    /// A PC's.
+    power_on_state: Option<PowerOnState>,
     exit: ExitHandle,
     exit_triggers: ExitTriggers,
     events: EventManager<Box<dyn MutEventSubscriber>>,
@@ -73,7 +82,8 @@ impl Machine {
         let exit_triggers = ExitTriggers::new(spec.timeout, exit.clone())?;
         let vm = (kvm.create_vm().map(Arc::new))
             .context("KVM cannot create a VM; is another hypervisor running?")?;
-        vm.set_tss_address(layout::KVM_TSS)?;
+        vm.set_identity_map_address(layout::KVM_PAGES.into())?;
+        vm.set_tss_address(layout::KVM_PAGES as usize + 0x1000)?;
         let ram = memory::allocate(spec.memory_mib)?;
         memory::attach(&vm, &ram)?;
 
@@ -89,11 +99,26 @@ impl Machine {
         let counters = VmCounters::new(kvm, &vm, &spec.plan, &scratch_cpuid, notify)?;
         drop(pinned);
 
-        vm.create_irq_chip()?;
+        let shadow = match &spec.devices.platform {
+            Platform::Pc(firmware) => Some(firmware.shadow()),
+            Platform::Minimal { .. } => None,
+        };
+        Controllers::create(&vm, shadow.is_some())?;
         let vcpus = (0..spec.vcpus)
             .map(|index| create_vcpu(&vm, &cpuid, vendor, index, spec.vcpus))
             .collect::<Result<Vec<_>>>()?;
-        let wiring = Wiring::new(spec.devices, &vm, &ram, spec.vcpus, &exit)?;
+        let power_on_state = shadow
+            .map(|it| PowerOnState::of(&vm, &vcpus, it))
+            .transpose()?;
+        let reset = ResetLine::new();
+        let parts = Parts {
+            vm: &vm,
+            ram: &ram,
+            vcpus: spec.vcpus,
+            exit: &exit,
+            reset: &reset.0,
+        };
+        let wiring = Wiring::new(spec.devices, &parts)?;
         let starts_paused = matches!(spec.start, Start::Incoming(_));
         let scales_tsc_from = match spec.start {
             Start::Incoming(processor) => processor.set_tsc_rate(kvm, &vcpus)?,
@@ -101,6 +126,12 @@ impl Machine {
                 acpi::write_tables(&ram, spec.vcpus, &wiring.aml)?;
                 let entry = payload.kernel.load(&ram, payload.initrd, &payload.args)?;
                 entry.apply(vcpus.first().context("the VM has no vCPU")?)?;
+                None
+            }
+            // KVM has left the first vCPU at the reset vector.
+            Start::Firmware => {
+                let state = power_on_state.as_ref().context("the VM has no firmware")?;
+                state.shadow.load(&ram)?;
                 None
             }
         };
@@ -112,6 +143,8 @@ impl Machine {
             cpuid,
             counters,
             wiring,
+            reset,
+            power_on_state,
             exit,
             exit_triggers,
             events: EventManager::new()?,
@@ -128,6 +161,10 @@ impl Machine {
 
     pub fn serial_port(&self) -> Arc<Mutex<SerialPort>> {
         Arc::clone(&self.wiring.serial)
+    }
+
+    pub fn has_firmware(&self) -> bool {
+        self.power_on_state.is_some()
     }
 
     pub fn processor(&self) -> Result<Processor> {

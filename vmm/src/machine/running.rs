@@ -9,10 +9,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use event_manager::SubscriberOps;
 
+use super::restart::Restarter;
 use super::vcpu::{self, Board};
 use super::vcpu_threads::{VcpuRequest, VcpuThreads};
 use super::{Machine, MachineHandle};
 use crate::base::{ExitHandle, ExitReason, sandbox};
+use crate::devices::pc::rtc;
 
 /// A vCPU that is blocked on a full pipe must not keep the VM from ending.
 const LONGEST_WAIT_FOR_THREADS: Duration = Duration::from_millis(500);
@@ -20,11 +22,18 @@ const LONGEST_WAIT_FOR_THREADS: Duration = Duration::from_millis(500);
 impl Machine {
     pub fn run(mut self) -> Result<ExitReason> {
         self.events.add_subscriber(Box::new(self.exit_triggers));
+        if let Some(clock) = self.wiring.clock {
+            self.events
+                .add_subscriber(Box::new(rtc::Ticker(clock, self.exit.clone())));
+        }
+        let (line, pulls) = self.reset;
         let board = Arc::new(Board {
             vm: Arc::clone(&self.vm),
             ram: self.ram,
             ports: self.wiring.ports,
             mmio: self.wiring.mmio,
+            _firmware: self.wiring.firmware,
+            reset: self.power_on_state.is_some().then(|| line.clone()),
             counters: self.counters,
             host_cpus: self.host_cpus,
             exit: self.exit,
@@ -48,6 +57,24 @@ impl Machine {
         }
         drop(setting_up);
         let threads = Arc::new(VcpuThreads(threads));
+        let restarter = self.power_on_state.map(|state| {
+            Arc::new(Restarter {
+                state,
+                line,
+                vm: Arc::clone(&self.vm),
+                ram: board.ram.clone(),
+                threads: Arc::clone(&threads),
+                devices: self.wiring.stateful.clone(),
+                count: Default::default(),
+                turn: Default::default(),
+            })
+        });
+        if let Some(restarter) = restarter.clone() {
+            let exit = board.exit.clone();
+            spawn("restart".into(), &board.exit, pulls, move |pulls| {
+                restarter.serve(pulls, &exit)
+            });
+        }
         let page_map = File::open("/proc/self/pagemap").ok();
         let _ = all_parked.recv();
         if let Some(Err(error)) = self.policy.map(sandbox::confine) {
@@ -64,6 +91,7 @@ impl Machine {
                 devices: self.wiring.stateful,
                 virtio_devices: self.wiring.virtio_devices,
                 counters: board.counters.clone(),
+                restarter,
                 page_map,
                 paused_at: self.starts_paused.then(Default::default),
             };

@@ -9,6 +9,7 @@ use vpmc::Plan;
 use vpmc_kvm::Notice;
 
 use super::Processor;
+use crate::boot::firmware::Firmware;
 use crate::boot::{Image, Kernel};
 use crate::devices::virtio;
 
@@ -41,12 +42,26 @@ pub struct Devices {
     pub console: Box<dyn Write + Send>,
     /// The guest finds them in this order.
     pub virtio: Vec<Box<dyn virtio::Device>>,
-    /// Whether it has the devices of a Multiboot guest.
-    pub test_bench: bool,
+    pub platform: Platform,
+}
+
+/// What a VM has besides its serial port and its virtio devices.
+pub enum Platform {
+    /// Only what a kernel needs that is booted directly. A reboot ends the VM.
+    Minimal {
+        transport: virtio::Transport,
+        /// Whether it has the devices of a Multiboot guest.
+        test_bench: bool,
+    },
+    /// A PC with virtio on PCI, whose reboot starts this firmware again.
+    Pc(Firmware),
 }
 
 pub enum Start {
+    /// For a minimal platform.
     Boot(Box<Payload>),
+    /// For a PC.
+    Firmware,
     /// The guest has run elsewhere, on this processor. The machine starts paused, and waits for
     /// [`MachineHandle::restore`](super::MachineHandle::restore).
     Incoming(Processor),

@@ -1,16 +1,19 @@
 //! A vCPU's thread: run the guest, handle its exit, and run it again.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Once, mpsc};
 
 use anyhow::{Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
-use vpmc_kvm::{Exit, VcpuCounters, VmCounters};
+use nix::sys::signal::{Signal, raise};
+use vpmc_kvm::{Exit, KICK_SIGNAL, VcpuCounters, VmCounters};
 
 use super::Hooks;
 use super::vcpu_threads::{VcpuContext, VcpuRequest};
 use crate::base::{ExitHandle, Pinned};
+use crate::devices::pc::reset::ResetLine;
 use crate::devices::{Bus, power};
 use crate::hv::memory::GuestRam;
+use crate::hv::rom::Rom;
 
 /// What the vCPUs of one VM share.
 pub struct Board {
@@ -18,9 +21,18 @@ pub struct Board {
     pub ram: GuestRam,
     pub ports: Bus,
     pub mmio: Bus,
+    /// A PC's.
+    pub _firmware: Option<Rom>,
+    pub reset: Option<ResetLine>,
     pub counters: VmCounters,
     pub host_cpus: Vec<usize>,
     pub exit: ExitHandle,
+}
+
+impl Board {
+    fn awaits_restart(&self) -> bool {
+        self.reset.as_ref().is_some_and(ResetLine::is_pulled) && !self.exit.is_over()
+    }
 }
 
 struct Vcpu<'a> {
@@ -58,7 +70,13 @@ pub fn run(
         )?;
         match exit {
             Exit::Counters => {}
-            Exit::Vmm(handled) => handled?,
+            Exit::Vmm(handled) => {
+                handled?;
+                if board.awaits_restart() {
+                    // KVM then completes this exit, and runs no further instruction.
+                    raise(Signal::try_from(KICK_SIGNAL)?)?;
+                }
+            }
             Exit::Kicked => {
                 if let Some(hook) = &mut vcpu.hooks.kick {
                     hook.after_kick(&vcpu.fd, &board.ram);
@@ -75,7 +93,7 @@ impl Vcpu<'_> {
     fn serve(&mut self, requests: &mpsc::Receiver<VcpuRequest>) {
         let mut is_parked = false;
         loop {
-            let request = match is_parked {
+            let request = match is_parked || self.board.awaits_restart() {
                 true => Some(requests.recv().unwrap_or(VcpuRequest::Resume)),
                 false => requests.try_recv().ok(),
             };
@@ -116,7 +134,14 @@ fn handle(exit: VcpuExit, board: &Board) -> Result<()> {
         VcpuExit::IoOut(port, data) => board.ports.write(port.into(), data),
         VcpuExit::MmioRead(address, data) => board.mmio.read(address, data),
         VcpuExit::MmioWrite(address, data) => board.mmio.write(address, data),
-        VcpuExit::Shutdown => board.exit.finish(Ok(power::after_triple_fault(&board.ram))),
+        VcpuExit::Shutdown => match &board.reset {
+            Some(line) => {
+                static REPORT: Once = Once::new();
+                REPORT.call_once(|| log::warn!("the guest had a triple fault, so it restarts"));
+                line.pull();
+            }
+            None => board.exit.finish(Ok(power::after_triple_fault(&board.ram))),
+        },
         VcpuExit::InternalError => bail!(
             "the guest did something that KVM cannot emulate, such as running outside its memory; \
              check that the kernel is meant for an x86-64 PC"

@@ -4,23 +4,34 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use acpi_tables::{Aml, aml};
 use anyhow::{Result, ensure};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use vm_memory::{GuestMemory, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::Devices;
+use super::{Devices, Platform};
 use crate::base::{ExitHandle, shared};
+use crate::boot::firmware::{Firmware, handover};
+use crate::devices::chipset::IrqPin;
+use crate::devices::pc::acpi_pm::{self, AcpiPm};
+use crate::devices::pc::flash::Flash;
+use crate::devices::pc::fw_cfg::{self, FwCfg};
+use crate::devices::pc::pvpanic;
+use crate::devices::pc::reset::ResetLine;
+use crate::devices::pc::rtc::{self, Rtc};
 use crate::devices::serial::{self, SerialPort};
-use crate::devices::virtio::Transport;
-use crate::devices::{Bus, Stateful, power, test_bench};
-use crate::hv::memory::{GuestRam, layout};
+use crate::devices::virtio::mmio::{self, Mmio};
+use crate::devices::virtio::{self, Transport};
+use crate::devices::{Bus, Stateful, pci, power, test_bench};
+use crate::hv::memory::{self, GuestRam, layout};
+use crate::hv::rom::Rom;
 
-const WINDOW_SIZE: u32 = 0x1000;
-/// The I/O APIC's pins after the serial port's.
+/// The I/O APIC's pins after the serial port's, which devices on MMIO take.
 const IRQS: Range<u32> = 5..24;
 pub const MOST_VIRTIO_DEVICES: usize = (IRQS.end - IRQS.start) as usize;
+/// KVM's memory slots, after the two that RAM may take.
+const CODE_SLOT: u32 = 2;
+const VARIABLES_SLOT: u32 = 3;
 
 pub struct Wiring {
     pub ports: Bus,
@@ -31,16 +42,22 @@ pub struct Wiring {
     pub aml: Vec<u8>,
     /// In the order of a saved state, which snapshots rely on. The buses own them.
     pub stateful: Vec<Weak<Mutex<dyn Stateful>>>,
+    /// A PC's.
+    pub clock: Option<Arc<Mutex<Rtc>>>,
+    pub firmware: Option<Rom>,
+}
+
+/// What the devices are wired to.
+pub struct Parts<'a> {
+    pub vm: &'a Arc<VmFd>,
+    pub ram: &'a GuestRam,
+    pub vcpus: u8,
+    pub exit: &'a ExitHandle,
+    pub reset: &'a ResetLine,
 }
 
 impl Wiring {
-    pub fn new(
-        devices: Devices,
-        vm: &VmFd,
-        ram: &GuestRam,
-        vcpus: u8,
-        exit: &ExitHandle,
-    ) -> Result<Self> {
+    pub fn new(devices: Devices, parts: &Parts) -> Result<Self> {
         let virtio_devices = devices.virtio.len();
         ensure!(
             virtio_devices <= MOST_VIRTIO_DEVICES,
@@ -48,56 +65,147 @@ impl Wiring {
              {MOST_VIRTIO_DEVICES}. Each disk and each --rw takes one, and a command up to four; \
              give --rw a common parent, or use fewer disks."
         );
-        let (mut ports, mut mmio, mut aml) = (Bus::default(), Bus::default(), Vec::new());
-        let mut stateful: Vec<Arc<Mutex<dyn Stateful>>> = Vec::new();
-        power::attach(&mut ports, ram, exit)?;
-
-        for ((number, irq), device) in (0..).zip(IRQS).zip(devices.virtio) {
-            let address = layout::VIRTIO + number * WINDOW_SIZE;
-            let transport = Transport::new(device, ram.clone(), exit.clone())?;
-            let doorbell = IoEventAddress::Mmio(u64::from(address) + Transport::NOTIFY_OFFSET);
-            vm.register_ioevent(transport.notification(), &doorbell, NoDatamatch)?;
-            vm.register_irqfd(transport.interrupt(), irq)?;
-            let transport = shared(transport);
-            mmio.attach(address, WINDOW_SIZE.into(), transport.clone());
-            describe_virtio(number, address, irq, &mut aml);
-            stateful.push(transport);
-        }
-
         let irq = EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?;
-        vm.register_irqfd(&irq, serial::IRQ)?;
-        let serial = shared(SerialPort::new(irq, devices.console, exit.clone())?);
-        ports.attach(serial::PORT, serial::PORT_COUNT.into(), serial.clone());
-        SerialPort::describe(&mut aml);
-        stateful.push(serial.clone());
-
-        if devices.test_bench {
-            let ram_size = ram.iter().map(GuestMemoryRegion::len).sum();
-            stateful.push(test_bench::attach(&mut ports, ram_size, vcpus, exit));
-        }
-        Ok(Self {
-            ports,
-            mmio,
-            serial,
+        parts.vm.register_irqfd(&irq, serial::IRQ)?;
+        let mut wiring = Self {
+            ports: Bus::default(),
+            mmio: Bus::default(),
+            serial: shared(SerialPort::new(irq, devices.console, parts.exit.clone())?),
             virtio_devices,
-            aml,
-            stateful: stateful.iter().map(Arc::downgrade).collect(),
-        })
+            aml: Vec::new(),
+            stateful: Vec::new(),
+            clock: None,
+            firmware: None,
+        };
+        match devices.platform {
+            Platform::Minimal {
+                transport,
+                test_bench,
+            } => {
+                power::attach(&mut wiring.ports, parts.ram, parts.exit)?;
+                match transport {
+                    Transport::Mmio => wiring.add_mmio(devices.virtio, parts)?,
+                    Transport::Pci => wiring.add_pci(devices.virtio, false, parts)?,
+                }
+                wiring.add_serial_port();
+                if test_bench {
+                    let ram_size = parts.ram.iter().map(GuestMemoryRegion::len).sum();
+                    let bench =
+                        test_bench::attach(&mut wiring.ports, ram_size, parts.vcpus, parts.exit);
+                    wiring.keep_state_of(bench);
+                }
+            }
+            Platform::Pc(firmware) => {
+                parts.reset.attach(&mut wiring.ports);
+                wiring.add_pci(devices.virtio, true, parts)?;
+                wiring.add_serial_port();
+                wiring.add_pc_devices(parts)?;
+                wiring.add_firmware(firmware, parts)?;
+            }
+        }
+        Ok(wiring)
     }
-}
 
-/// Debian's kernels cannot be told of these devices on the command line.
-fn describe_virtio(number: u32, address: u32, irq: u32, table: &mut Vec<u8>) {
-    let window = aml::Memory32Fixed::new(true, address, WINDOW_SIZE);
-    let interrupt = aml::Interrupt::new(true, true, false, false, irq);
-    let resources = aml::ResourceTemplate::new(vec![&window, &interrupt]);
-    aml::Device::new(
-        format!("_SB_.V{number:03}").as_str().into(),
-        vec![
-            &aml::Name::new("_HID".into(), &"LNRO0005"),
-            &aml::Name::new("_UID".into(), &number),
-            &aml::Name::new("_CRS".into(), &resources),
-        ],
-    )
-    .to_aml_bytes(table);
+    fn keep_state_of(&mut self, device: Arc<Mutex<dyn Stateful>>) {
+        self.stateful.push(Arc::downgrade(&device));
+    }
+
+    fn add_mmio(&mut self, devices: Vec<Box<dyn virtio::Device>>, parts: &Parts) -> Result<()> {
+        for ((number, irq), device) in (0..).zip(IRQS).zip(devices) {
+            let address = layout::VIRTIO + number * mmio::WINDOW_SIZE;
+            let device = Mmio::new(device, parts.ram.clone())?;
+            device.worker.spawn(parts.exit.clone())?;
+            let doorbell = IoEventAddress::Mmio((address + mmio::DOORBELL).into());
+            (parts.vm).register_ioevent(device.worker.doorbell(), &doorbell, NoDatamatch)?;
+            (parts.vm).register_irqfd(&device.worker.interrupts().event, irq)?;
+            let device = shared(device);
+            self.mmio
+                .attach(address, mmio::WINDOW_SIZE.into(), device.clone());
+            Mmio::describe(number, address, irq, &mut self.aml);
+            self.keep_state_of(device);
+        }
+        Ok(())
+    }
+
+    fn add_pci(
+        &mut self,
+        devices: Vec<Box<dyn virtio::Device>>,
+        is_pc: bool,
+        parts: &Parts,
+    ) -> Result<()> {
+        let (line, mut functions) = (
+            IrqPin::new(parts.vm.clone(), pci::IRQ),
+            Vec::<pci::SharedFunction>::new(),
+        );
+        for (number, device) in (0..).zip(devices) {
+            let address = layout::VIRTIO + number * virtio::pci::WINDOW_SIZE;
+            let device = virtio::pci::Pci::new(
+                device,
+                parts.ram.clone(),
+                address,
+                parts.vm.clone(),
+                line.share(),
+            )?;
+            device.worker.spawn(parts.exit.clone())?;
+            let device = shared(device);
+            functions.push(device.clone());
+            self.keep_state_of(device);
+        }
+        let (root, low_end) = (pci::Root::new(functions, is_pc), memory::low_end(parts.ram));
+        let root = root.attach(&mut self.ports, &mut self.mmio, low_end, &mut self.aml)?;
+        self.keep_state_of(root);
+        Ok(())
+    }
+
+    fn add_serial_port(&mut self) {
+        self.ports
+            .attach(serial::PORT, serial::PORT_COUNT.into(), self.serial.clone());
+        SerialPort::describe(&mut self.aml);
+        self.keep_state_of(self.serial.clone());
+    }
+
+    fn add_pc_devices(&mut self, parts: &Parts) -> Result<()> {
+        let power = shared(AcpiPm::new(parts.exit.clone()));
+        for port in acpi_pm::PORTS {
+            self.ports
+                .attach(port, acpi_pm::PORT_COUNT.into(), power.clone());
+        }
+        self.keep_state_of(power);
+
+        let pin = IrqPin::new(parts.vm.clone(), rtc::IRQ);
+        let clock = shared(Rtc::new(pin, &handover::cmos(parts.ram))?);
+        self.ports
+            .attach(rtc::PORT, rtc::PORT_COUNT.into(), clock.clone());
+        Rtc::describe(&mut self.aml);
+        self.keep_state_of(clock.clone());
+        self.clock = Some(clock);
+
+        pvpanic::attach(&mut self.ports, parts.exit, &mut self.aml);
+        Ok(())
+    }
+
+    /// It comes last, because it is handed the description of all the rest.
+    fn add_firmware(&mut self, firmware: Firmware, parts: &Parts) -> Result<()> {
+        let files = handover::files(parts.ram, parts.vcpus, &self.aml)?;
+        let config = shared(FwCfg::new(parts.vcpus, files)?);
+        self.ports
+            .attach(fw_cfg::PORT, fw_cfg::PORT_COUNT.into(), config.clone());
+        self.keep_state_of(config);
+
+        let code = firmware.address();
+        self.firmware = Some(Rom::new(parts.vm.clone(), CODE_SLOT, code, &firmware.code)?);
+        if let Some(variables) = firmware.variables {
+            let size = variables.contents.len() as u64;
+            let view = Rom::new(
+                parts.vm.clone(),
+                VARIABLES_SLOT,
+                code - size,
+                &variables.contents,
+            )?;
+            let flash = shared(Flash::new(variables.contents, view, variables.file));
+            self.mmio.attach(code - size, size, flash.clone());
+            self.keep_state_of(flash);
+        }
+        Ok(())
+    }
 }

@@ -1,12 +1,16 @@
 //! The stored description of a VM, from which another host builds its `VmSpec`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vpmc::{BackendKind, Plan};
 
+use crate::base::compression::deflated;
 use crate::block::Disk;
+use crate::boot::firmware::Firmware;
+use crate::devices::virtio::Transport;
 use crate::machine::{MEMORY_MIB, MOST_VIRTIO_DEVICES, Processor, VCPUS};
 
 /// What a VM is made of. It stays the same for the VM's life, apart from the name.
@@ -18,6 +22,11 @@ pub struct Manifest {
     pub strict: bool,
     /// Whether it has the devices of a Multiboot guest.
     pub test_bench: bool,
+    #[serde(default, skip_serializing_if = "is_mmio")]
+    pub transport: Transport,
+    /// A PC's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub firmware: Option<FirmwareEntry>,
     pub disks: Vec<DiskEntry>,
     /// The names of its standard virtio devices, which follow the disks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -35,6 +44,26 @@ pub struct DiskEntry {
     pub read_only: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub write_through: bool,
+}
+
+/// The image goes along, since the guest may be running in it, and runs it again at a reboot.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct FirmwareEntry {
+    #[serde(with = "deflated")]
+    pub code: Arc<[u8]>,
+    /// Their contents are part of the machine's state.
+    pub variables: Option<VariablesEntry>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct VariablesEntry {
+    pub bytes: usize,
+    /// Whether they are stored beside the first disk.
+    pub is_kept: bool,
+}
+
+fn is_mmio(transport: &Transport) -> bool {
+    *transport == Transport::Mmio
 }
 
 impl Manifest {
@@ -56,6 +85,13 @@ impl Manifest {
             "no VM has {} devices",
             self.devices.len()
         );
+        if let Some(FirmwareEntry { code, variables }) = &self.firmware {
+            let mut sizes = variables.iter().map(|it| it.bytes).chain([code.len()]);
+            ensure!(
+                sizes.all(Firmware::is_possible_size),
+                "no firmware has its size"
+            );
+        }
         self.plan.validate()?;
         self.refuse_kvms_pmu()
     }
@@ -78,5 +114,17 @@ impl DiskEntry {
             read_only: disk.is_read_only(),
             write_through: disk.write_through,
         })
+    }
+}
+
+impl FirmwareEntry {
+    pub fn of(firmware: &Firmware) -> Self {
+        Self {
+            code: Arc::clone(&firmware.code),
+            variables: firmware.variables.as_ref().map(|it| VariablesEntry {
+                bytes: it.contents.len(),
+                is_kept: it.file.is_some(),
+            }),
+        }
     }
 }

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 
 use self::disks::Disks;
-pub use self::manifest::{DiskEntry, Manifest};
+pub use self::manifest::{DiskEntry, FirmwareEntry, Manifest};
 use crate::base::{ExitReason, Incompatible};
 use crate::block::Disk;
 use crate::machine::MachineHandle;

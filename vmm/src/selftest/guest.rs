@@ -15,7 +15,8 @@ use vpmc_kvm::Severity;
 use crate::base::ExitReason;
 use crate::base::input::in_memory;
 use crate::boot::{Image, Kernel};
-use crate::machine::{Devices, Machine, MachineHandle, Notices, Payload, Start, VmSpec};
+use crate::devices::virtio::Transport;
+use crate::machine::{Devices, Machine, MachineHandle, Notices, Payload, Platform, Start, VmSpec};
 
 /// The program in `guest-images/bare-metal`.
 pub const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bare-metal"));
@@ -64,7 +65,10 @@ impl Setup<'_> {
             devices: Devices {
                 console: Box::new(console.try_clone()?),
                 virtio: Vec::new(),
-                test_bench: true,
+                platform: Platform::Minimal {
+                    transport: Transport::Mmio,
+                    test_bench: true,
+                },
             },
             start: Start::Boot(payload.into()),
         };

@@ -27,6 +27,10 @@ sata0:0.fileName = "orphan.vmdk"
 ide1:0.present = "TRUE"
 ide1:0.deviceType = "cdrom-image"
 ide1:0.fileName = "installer.iso"
+ide1:1.present = "TRUE"
+ide1:1.fileName = "ejected.iso"
+ide1:1.startConnected = "FALSE"
+firmware = "EFI"
 ethernet0.present = "TRUE"
 sound.present = "FALSE"
 pciBridge0.present = "TRUE"
@@ -49,6 +53,8 @@ fn workstation() -> Value {
         "vpmc.strict": false, "vpmc.baseline": null,
         "boot.kernel": "vm/boot\\vmlinuz", "boot.initrd": null, "boot.args": "quiet a=b",
         "scsi0:2.fileName": "vm/root.vmdk", "scsi0:10.fileName": "/images/data.img",
+        "boot.from": "auto", "firmware": "efi", "virtio.transport": "auto",
+        "ide1:0.deviceType": "cdrom-image", "ide1:0.fileName": "vm/installer.iso",
     })
 }
 
@@ -56,7 +62,7 @@ fn workstation() -> Value {
 fn a_file_reads_the_same_however_it_was_saved() {
     let outcome = config(WORKSTATION, "")
         .exits(0)
-        .says(&["does not provide: ethernet0, ide1:0\n"]);
+        .says(&["does not provide: ethernet0, ide1:1\n"]);
     assert_eq!(
         (outcome.json(), outcome.stderr.lines().count()),
         (workstation(), 1)

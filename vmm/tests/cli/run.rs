@@ -107,3 +107,87 @@ fn the_examples_are_valid() {
         );
     }
 }
+
+/// A disk whose master boot record has code, or only its signature.
+fn disk(has_code: bool) -> Vec<u8> {
+    let mut disk = vec![0; 4096];
+    (disk[0], disk[510], disk[511]) = (has_code.into(), 0x55, 0xaa);
+    disk
+}
+
+#[test]
+fn a_boot_by_firmware_that_cannot_work_is_refused() {
+    system_tests::install_packages(&["seabios", "ovmf"]);
+    let desk = Desk::new();
+    desk.write("data.raw", disk(false));
+    desk.write("system.raw", disk(true));
+    desk.write(
+        "odd.vmx",
+        "firmware = coreboot\nscsi0:0.fileName = system.raw\n",
+    );
+    desk.write("system.raw.efivars", "cut short");
+    for (arguments, cause) in [
+        ("--firmware efi", "has no disk"),
+        ("--boot floppy", "expected auto, disk or kernel"),
+        (
+            "--disk data.raw --boot disk",
+            "data.raw, has no boot loader",
+        ),
+        (
+            "--disk system.raw --boot disk -- true",
+            "leave one of them out",
+        ),
+        (
+            "--disk system.raw --boot disk --rw .",
+            "--rw is for a command",
+        ),
+        (
+            "--disk system.raw --boot disk --set virtio.transport=mmio",
+            "only on PCI",
+        ),
+        ("--disk system.raw --firmware efl", "give bios, efi or"),
+        (
+            "--disk system.raw --firmware efi --memory 32",
+            "UEFI needs 64",
+        ),
+        (
+            "--disk system.raw --firmware efi",
+            "system.raw.efivars does not hold",
+        ),
+        (
+            "odd.vmx --boot disk",
+            "odd.vmx:1: firmware = \"coreboot\": expected bios or efi",
+        ),
+    ] {
+        desk.run(&format!("run {arguments}"))
+            .exits(125)
+            .says(&[cause]);
+    }
+}
+
+/// Each of these ends at the kernel, which is missing.
+#[test]
+fn what_the_first_release_booted_directly_still_is_and_a_boot_loader_is_mentioned() {
+    let desk = Desk::new();
+    desk.write("system.raw", disk(true));
+    desk.write("data.raw", disk(false));
+    desk.write(
+        "odd.vmx",
+        "firmware = coreboot\nboot.kernel = ./gone\nscsi0:0.fileName = system.raw\n",
+    );
+    for (flags, is_mentioned) in [
+        ("", true),
+        (" --disk data.raw", false),
+        (" --boot kernel", false),
+        (" -- true", false),
+    ] {
+        let output = desk
+            .run(&format!("run odd.vmx{flags}"))
+            .says(&["cannot open the kernel"]);
+        assert_eq!(
+            output.stderr.contains("give --boot disk"),
+            is_mentioned,
+            "{output}"
+        );
+    }
+}

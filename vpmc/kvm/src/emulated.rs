@@ -168,6 +168,14 @@ impl<M: GuestMemory> EmulatedPmu<M> {
         Ok(())
     }
 
+    pub fn reset(&mut self) {
+        self.pmu.reset();
+        *lock(&self.shared.patches) = Patches::default();
+        self.refresh_patches();
+        self.trap_checked = None;
+        self.read_window.close();
+    }
+
     pub fn interrupts_sent(&self) -> u64 {
         self.interrupt.sent
     }

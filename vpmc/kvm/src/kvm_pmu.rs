@@ -94,23 +94,40 @@ impl KvmPmu {
         Ok(())
     }
 
+    /// KVM does this only as it creates a vCPU.
+    pub fn reset(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        let Layout {
+            selects,
+            values,
+            stride,
+            global,
+        } = Layout::of(&self.plan);
+        let general = (0..).step_by(stride as usize).take(self.plan.general.len());
+        let mut zeroed =
+            Vec::from_iter(general.flat_map(|offset| [selects + offset, values + offset]));
+        zeroed.extend(intel::FIXED_CTR.take(self.plan.fixed.len()));
+        zeroed.extend(match self.plan.registers {
+            Registers::Amd(_) => &[amd::GLOBAL_STATUS][..],
+            _ => &[intel::FIXED_CTR_CTRL, intel::PERF_GLOBAL_STATUS],
+        });
+        let enabled = global.map(|msr| (msr, (1 << self.plan.general.len()) - 1));
+        // KVM passes over a register that this vCPU lacks.
+        for (msr, value) in zeroed.into_iter().map(|msr| (msr, 0)).chain(enabled) {
+            (vcpu.set_msrs(&one_msr(msr, value))).context("cannot reset KVM's counters")?;
+        }
+        self.suspects.clear();
+        Ok(())
+    }
+
     /// The value registers of the counters that any code in the vCPU's present ring would move.
     fn steady_counters(&self, vcpu: &VcpuFd) -> Result<Vec<u32>> {
         let plan = &self.plan;
-        let pairs = amd::CORE_PAIRS.start;
-        let (selects, values, stride, global) = match plan.registers {
-            Registers::Amd(AmdInterface::Legacy) => {
-                (amd::LEGACY_CTL.start, amd::LEGACY_CTR.start, 1, None)
-            }
-            Registers::Amd(AmdInterface::Core) => (pairs, pairs + 1, 2, None),
-            Registers::Amd(_) => (pairs, pairs + 1, 2, Some(amd::GLOBAL_CTL)),
-            _ => (
-                intel::PERFEVTSEL.start,
-                intel::PMC.start,
-                1,
-                Some(intel::PERF_GLOBAL_CTRL),
-            ),
-        };
+        let Layout {
+            selects,
+            values,
+            stride,
+            global,
+        } = Layout::of(plan);
         let events = match plan.registers {
             Registers::Amd(_) => AMD_STEADY_EVENTS,
             _ => INTEL_STEADY_EVENTS,
@@ -134,6 +151,39 @@ impl KvmPmu {
             }
         }
         Ok(counters)
+    }
+}
+
+/// The MSRs of the first general counter, the step to the next one's, and any global control.
+struct Layout {
+    selects: u32,
+    values: u32,
+    stride: u32,
+    global: Option<u32>,
+}
+
+impl Layout {
+    fn of(plan: &CounterPlan) -> Self {
+        let pairs = amd::CORE_PAIRS.start;
+        let (selects, values, stride, global) = match plan.registers {
+            Registers::Amd(AmdInterface::Legacy) => {
+                (amd::LEGACY_CTL.start, amd::LEGACY_CTR.start, 1, None)
+            }
+            Registers::Amd(AmdInterface::Core) => (pairs, pairs + 1, 2, None),
+            Registers::Amd(_) => (pairs, pairs + 1, 2, Some(amd::GLOBAL_CTL)),
+            _ => (
+                intel::PERFEVTSEL.start,
+                intel::PMC.start,
+                1,
+                Some(intel::PERF_GLOBAL_CTRL),
+            ),
+        };
+        Self {
+            selects,
+            values,
+            stride,
+            global,
+        }
     }
 }
 

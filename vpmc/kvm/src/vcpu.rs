@@ -166,6 +166,19 @@ impl<M: GuestMemory> VcpuCounters<M> {
         }
     }
 
+    /// For a VMM that restarts its guest: puts the counters back in their power-on state, and forgets
+    /// the patches in the old kernel. Call it on each vCPU while all are paused.
+    ///
+    /// # Errors
+    ///
+    /// If KVM cannot write the registers of its own PMU.
+    pub fn reset(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        if let Some(emulated) = &mut self.emulated {
+            emulated.reset();
+        }
+        (self.kvm_pmu.as_mut()).map_or(Ok(()), |pmu| pmu.reset(vcpu))
+    }
+
     /// The emulator, to `save` and `restore` while the vCPU is paused. `None` if the plan has no
     /// counters, or leaves them to KVM.
     pub fn pmu(&mut self) -> Option<&mut VirtualPmu> {

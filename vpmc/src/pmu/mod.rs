@@ -80,6 +80,7 @@ pub struct VirtualPmu {
     events: Translator,
     mode: FreezeMode,
     controls: Controls,
+    controls_at_power_on: Controls,
     counters: Vec<Counter>,
     status: u64,
     /// For ring 0 and for the others, a bit by [`CounterId`] for each counter of instructions.
@@ -125,8 +126,10 @@ impl VirtualPmu {
             .general
             .iter()
             .filter(|&&backing| backing == Backing::Hardware);
+        let controls = Controls::at_power_on(plan, &layout, &events);
         Self {
-            controls: Controls::at_power_on(plan, &layout, &events),
+            controls_at_power_on: controls.clone(),
+            controls,
             layout,
             events,
             mode: plan.freeze_mode,

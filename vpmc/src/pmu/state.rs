@@ -84,24 +84,42 @@ impl VirtualPmu {
     ///
     /// If no guest with this plan can have reached that state. Nothing has changed then.
     pub fn restore(&mut self, saved: &SavedCounters) -> Result<(), Invalid> {
-        self.controls = self.validate(saved)?;
+        let controls = self.validate(saved)?;
+        self.load(
+            controls,
+            &saved.values,
+            saved.global_status,
+            saved.interrupt_due,
+        );
+        Ok(())
+    }
+
+    /// Puts the counters back in their power-on state, as a processor's reset does, and leaves them
+    /// frozen.
+    pub fn reset(&mut self) {
+        let metrics = self.layout.slots().map_or(0, |_| self.layout.metrics);
+        let zeros = vec![0; self.counters.len() + metrics];
+        self.load(self.controls_at_power_on.clone(), &zeros, 0, 0);
+    }
+
+    fn load(&mut self, controls: Controls, values: &[u64], status: u64, interrupt_due: u64) {
+        self.controls = controls;
         // Opening the host events is slow, and at the thaw each would count the opening of the next.
         self.reprogram_all();
         self.freeze();
-        for (counter, &value) in self.counters.iter_mut().zip(&saved.values) {
+        for (counter, &value) in self.counters.iter_mut().zip(values) {
             counter.set_value(value, &mut self.host);
         }
         if let Some(slots) = self.layout.slots() {
-            let totals = &saved.values[self.counters.len()..];
+            let totals = &values[self.counters.len()..];
             self.counters[slots.0].metrics = (!totals.is_empty()).then(|| {
                 let mut metrics = Box::<Metrics>::default();
                 metrics.totals[..totals.len()].copy_from_slice(totals);
                 metrics
             });
         }
-        self.status = saved.global_status;
-        self.line.restart(saved.interrupt_due);
-        Ok(())
+        self.status = status;
+        self.line.restart(interrupt_due);
     }
 
     fn validate(&self, saved: &SavedCounters) -> Result<Controls, Invalid> {

@@ -85,3 +85,21 @@ fn the_offcore_selectors_move_too() {
     source.write(0x1a7, 0x22);
     assert_eq!(moved(&mut source, Rig::intel("")).read(0x1a7), 0x22);
 }
+
+#[test]
+fn a_reset_leaves_the_power_on_state() {
+    let rigs = [
+        (Rig::amd as fn(&str) -> Rig, AMD_SELECT, AMD_VALUE, BRANCHES),
+        (Rig::intel, 0x186, 0xc1, 0xc4),
+    ];
+    for (new, select, value, branches) in rigs {
+        let mut rig = new("");
+        rig.write(value, WRAP - 10);
+        rig.write(select, branches | USR | INT | EN);
+        rig.host.run(Place::GuestUser, 60_000);
+        rig.pmu.reset();
+        rig.pmu.thaw();
+        rig.run_everywhere();
+        assert_eq!(rig.pmu.save(), new("").pmu.save());
+    }
+}

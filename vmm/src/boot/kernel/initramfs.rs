@@ -8,7 +8,7 @@ use pmcvm_protocol::job::{JOB_PATH, Job, RootDisk, Task};
 
 use super::modules::{Module, Need, Tree};
 use super::{KernelFile, module_index};
-use crate::devices::virtio;
+use crate::devices::virtio::{self, Transport};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -17,7 +17,8 @@ const fn need(module: &'static str, option: &'static str) -> Need<'static> {
     Need { module, option }
 }
 
-const TRANSPORT: Need = need("virtio_mmio", "CONFIG_VIRTIO_MMIO");
+const MMIO: Need = need("virtio_mmio", "CONFIG_VIRTIO_MMIO or CONFIG_VIRTIO_PCI");
+const PCI: Need = need("virtio_pci", "CONFIG_VIRTIO_PCI");
 const DISKS: Need = need("virtio_blk", "CONFIG_VIRTIO_BLK");
 const HOST_FILES: [Need; 3] = [
     need("virtio_console", "CONFIG_VIRTIO_CONSOLE"),
@@ -34,13 +35,24 @@ const CHECKSUM: Need = Need {
 pub struct Drivers {
     release: String,
     tree: Option<Tree>,
+    pub transport: Transport,
 }
 
 impl Drivers {
-    pub fn find(kernel: &KernelFile) -> Result<Self> {
+    /// Unless a transport is `wanted`, it is MMIO, or PCI for a kernel that is known to have only that.
+    pub fn find(kernel: &KernelFile, wanted: Option<Transport>) -> Result<Self> {
         let release = kernel.release()?;
         let tree = Tree::find(&kernel.path, &release)?;
-        Ok(Self { release, tree })
+        let needs_pci = |tree: &Tree| !tree.has(MMIO.module) && tree.has(PCI.module);
+        let transport = wanted.unwrap_or_else(|| match tree.as_ref().is_some_and(needs_pci) {
+            true => Transport::Pci,
+            false => Transport::Mmio,
+        });
+        Ok(Self {
+            release,
+            tree,
+            transport,
+        })
     }
 
     pub fn for_command(&self, has_disks: bool) -> Result<Vec<Module>> {
@@ -61,7 +73,11 @@ impl Drivers {
             module: model.driver,
             option: None,
         });
-        let needs = Vec::from_iter([TRANSPORT].into_iter().chain(needs).chain(standard));
+        let transport = match self.transport {
+            Transport::Mmio => MMIO,
+            Transport::Pci => PCI,
+        };
+        let needs = Vec::from_iter([transport].into_iter().chain(needs).chain(standard));
         if let Some(tree) = &self.tree {
             return tree.resolve(&needs);
         }

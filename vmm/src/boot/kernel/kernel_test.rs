@@ -143,7 +143,7 @@ fn a_missing_or_damaged_module_is_named() {
     assert!(message(load_order(&path, &["gone"])).contains("CONFIG_IT"));
     let kernel = KernelFile::find(Some(&path)).unwrap();
     let refusal = message(
-        initramfs::Drivers::find(&kernel)
+        initramfs::Drivers::find(&kernel, None)
             .unwrap()
             .for_command(false),
     );

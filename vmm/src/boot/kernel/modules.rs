@@ -92,7 +92,16 @@ impl Tree {
         Ok(modules)
     }
 
-    /// Returns whether the kernel has this module, in either form.
+    /// Whether the kernel has this module, in either form.
+    pub fn has(&self, name: &str) -> bool {
+        listed(&self.built_in, name).is_some() || self.loadable_file(name).is_some()
+    }
+
+    fn loadable_file(&self, name: &str) -> Option<PathBuf> {
+        self.file(listed(&self.loadable, name)?)
+    }
+
+    /// Returns false if the kernel lacks this module.
     fn add(
         &self,
         name: &str,
@@ -102,7 +111,7 @@ impl Tree {
         if listed(&self.built_in, name).is_some() {
             return Ok(true);
         }
-        let Some(path) = listed(&self.loadable, name).and_then(|stem| self.file(stem)) else {
+        let Some(path) = self.loadable_file(name) else {
             return Ok(false);
         };
         if visited.contains(&path) {

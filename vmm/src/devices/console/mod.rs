@@ -1,5 +1,6 @@
 //! The guest's serial console, on our standard input and output.
 
+mod silence;
 mod tail;
 mod terminal;
 
@@ -15,6 +16,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::timerfd::TimerFd;
 
+pub use silence::SilenceWatch;
 pub use tail::Tail;
 pub use terminal::RawTerminal;
 

@@ -1,16 +1,18 @@
-//! Virtio 1 devices on the MMIO transport.
+//! Virtio 1 devices, on PCI or MMIO.
 //!
-//! A [`Device`] only serves queues. [`Transport`] gives it registers, an interrupt and a thread of
-//! its own, so that a slow host file holds up neither a vCPU nor another device.
+//! A [`Device`] only serves queues. Its [`Transport`] gives it registers and interrupts, and a
+//! thread of its own, so that a slow host file holds up neither a vCPU nor another device.
 
 mod block;
 mod channel;
 mod fs;
+pub mod mmio;
+pub mod pci;
 mod queues;
 mod registers;
 #[cfg(test)]
 mod test_driver;
-mod transport;
+mod worker;
 
 use std::os::fd::BorrowedFd;
 
@@ -18,7 +20,17 @@ pub use block::Block;
 pub use channel::Channel;
 pub use fs::FileSystem;
 use queues::Queues;
-pub use transport::{State, Transport};
+use serde::{Deserialize, Serialize};
+
+/// How the guest finds its devices. Manifests store it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transport {
+    /// There is no bus to probe, so a kernel boots sooner. Firmware cannot use it.
+    #[default]
+    Mmio,
+    Pci,
+}
 
 /// The devices that every VM boots with, after its disks. One line here adds a device: it is wired
 /// up, its driver is loaded, and it goes along in snapshots and migrations.

@@ -17,11 +17,12 @@ pub struct Queues<'a> {
     pub features: u64,
     rings: &'a mut [Queue],
     allowance: usize,
-    interrupt_due: bool,
+    interrupts_due: u32,
 }
 
 pub struct TurnEnd {
-    pub interrupt_due: bool,
+    /// A bit for each queue.
+    pub interrupts_due: u32,
     pub more_to_do: bool,
 }
 
@@ -32,7 +33,7 @@ impl<'a> Queues<'a> {
             features,
             rings,
             allowance: TURN_LENGTH,
-            interrupt_due: false,
+            interrupts_due: 0,
         }
     }
 
@@ -62,14 +63,14 @@ impl<'a> Queues<'a> {
             self.allowance -= 1;
         }
         if self.allowance < allowance_before {
-            self.interrupt_due |= ring.needs_notification(memory)?;
+            self.interrupts_due |= u32::from(ring.needs_notification(memory)?) << index;
         }
         Ok(())
     }
 
     pub fn end_turn(self) -> TurnEnd {
         TurnEnd {
-            interrupt_due: self.interrupt_due,
+            interrupts_due: self.interrupts_due,
             more_to_do: self.allowance == 0,
         }
     }

@@ -1,4 +1,4 @@
-//! The registers that a driver sets a device up with (virtio 1.2, section 4.2.2).
+//! The registers that a driver sets a device up with. Each transport has its own places for them.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -6,16 +6,35 @@ use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
 };
-use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::{Queue, QueueState, QueueT};
 
 use super::Description;
 
-const MAGIC: u32 = u32::from_le_bytes(*b"virt");
-const VENDOR: u32 = u32::from_le_bytes(*b"pmcv");
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Register {
+    DeviceFeaturesPage,
+    DeviceFeatures,
+    DriverFeaturesPage,
+    DriverFeatures,
+    Status,
+    SelectedQueue,
+    QueueMaxSize,
+    QueueSize,
+    QueueReady,
+    /// The low half of a ring's address, or with `true` its high half.
+    QueueAddress(Ring, bool),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ring {
+    Descriptors,
+    Available,
+    Used,
+}
 
 /// All that the driver can change, apart from the interrupt status.
 pub struct Registers {
@@ -106,43 +125,45 @@ impl Registers {
         self.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
     }
 
-    pub fn read(&self, device: &Description, register: u32) -> u32 {
+    pub fn read(&self, device: &Description, register: Register) -> u32 {
         let queue = self.queues.get(self.selected_queue as usize);
         match register {
-            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
-            VIRTIO_MMIO_VERSION => 2,
-            VIRTIO_MMIO_DEVICE_ID => device.kind,
-            VIRTIO_MMIO_VENDOR_ID => VENDOR,
-            VIRTIO_MMIO_DEVICE_FEATURES => {
-                let offered = (device.features | TRANSPORT_FEATURES).to_le_bytes();
-                let page = offered
-                    .as_chunks()
-                    .0
-                    .get(self.device_features_page as usize);
-                page.copied().map_or(0, u32::from_le_bytes)
+            Register::DeviceFeaturesPage => self.device_features_page,
+            Register::DeviceFeatures => half(
+                device.features | TRANSPORT_FEATURES,
+                self.device_features_page,
+            ),
+            Register::DriverFeaturesPage => self.driver_features_page,
+            Register::DriverFeatures => half(self.driver_features, self.driver_features_page),
+            Register::Status => self.status,
+            Register::SelectedQueue => self.selected_queue,
+            Register::QueueMaxSize => queue.map_or(0, |queue| queue.max_size().into()),
+            Register::QueueSize => queue.map_or(0, |queue| queue.size().into()),
+            Register::QueueReady => queue.is_some_and(Queue::ready).into(),
+            Register::QueueAddress(ring, is_high) => {
+                let address = queue.map_or(0, |queue| match ring {
+                    Ring::Descriptors => queue.desc_table(),
+                    Ring::Available => queue.avail_ring(),
+                    Ring::Used => queue.used_ring(),
+                });
+                half(address, is_high.into())
             }
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size().into()),
-            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
-            VIRTIO_MMIO_STATUS => self.status,
-            // A length of all ones means that there is no shared memory region.
-            VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
-            _ => 0,
         }
     }
 
-    pub fn write(&mut self, device: &Description, register: u32, value: u32) {
+    pub fn write(&mut self, device: &Description, register: Register, value: u32) {
         let negotiating = self.status & VIRTIO_CONFIG_S_FEATURES_OK == 0;
         match register {
-            VIRTIO_MMIO_DEVICE_FEATURES_SEL => self.device_features_page = value,
-            VIRTIO_MMIO_DRIVER_FEATURES_SEL => self.driver_features_page = value,
-            VIRTIO_MMIO_DRIVER_FEATURES if negotiating && self.driver_features_page < 2 => {
+            Register::DeviceFeaturesPage => self.device_features_page = value,
+            Register::DriverFeaturesPage => self.driver_features_page = value,
+            Register::DriverFeatures if negotiating && self.driver_features_page < 2 => {
                 let shift = 32 * self.driver_features_page;
                 self.driver_features &= !(u64::from(u32::MAX) << shift);
                 self.driver_features |= u64::from(value) << shift;
             }
-            VIRTIO_MMIO_QUEUE_SEL => self.selected_queue = value,
-            VIRTIO_MMIO_STATUS if value == 0 => *self = Self::new(device),
-            VIRTIO_MMIO_STATUS => {
+            Register::SelectedQueue => self.selected_queue = value,
+            Register::Status if value == 0 => *self = Self::new(device),
+            Register::Status => {
                 let acceptable = self.driver_features & 1 << VIRTIO_F_VERSION_1 != 0
                     && self.driver_features & !(device.features | TRANSPORT_FEATURES) == 0;
                 self.status |= value;
@@ -154,24 +175,32 @@ impl Registers {
         }
     }
 
-    fn write_queue(&mut self, register: u32, value: u32) {
+    fn write_queue(&mut self, register: Register, value: u32) {
         let Some(queue) = self.queues.get_mut(self.selected_queue as usize) else {
             return;
         };
         match register {
-            VIRTIO_MMIO_QUEUE_READY => {
+            Register::QueueReady => {
                 queue.set_event_idx(self.driver_features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
                 queue.set_ready(value == 1);
             }
             _ if queue.ready() => {}
-            VIRTIO_MMIO_QUEUE_NUM => _ = queue.try_set_size(value.try_into().unwrap_or(0)),
-            VIRTIO_MMIO_QUEUE_DESC_LOW => queue.set_desc_table_address(Some(value), None),
-            VIRTIO_MMIO_QUEUE_DESC_HIGH => queue.set_desc_table_address(None, Some(value)),
-            VIRTIO_MMIO_QUEUE_AVAIL_LOW => queue.set_avail_ring_address(Some(value), None),
-            VIRTIO_MMIO_QUEUE_AVAIL_HIGH => queue.set_avail_ring_address(None, Some(value)),
-            VIRTIO_MMIO_QUEUE_USED_LOW => queue.set_used_ring_address(Some(value), None),
-            VIRTIO_MMIO_QUEUE_USED_HIGH => queue.set_used_ring_address(None, Some(value)),
+            Register::QueueSize => _ = queue.try_set_size(value.try_into().unwrap_or(0)),
+            Register::QueueAddress(ring, is_high) => {
+                let (low, high) = ((!is_high).then_some(value), is_high.then_some(value));
+                match ring {
+                    Ring::Descriptors => queue.set_desc_table_address(low, high),
+                    Ring::Available => queue.set_avail_ring_address(low, high),
+                    Ring::Used => queue.set_used_ring_address(low, high),
+                }
+            }
             _ => {}
         }
     }
+}
+
+/// The 32 bits of `value` on this page. All but the first two are zero.
+fn half(value: u64, page: u32) -> u32 {
+    let bytes = value.to_le_bytes();
+    (bytes.as_chunks().0.get(page as usize).copied()).map_or(0, u32::from_le_bytes)
 }

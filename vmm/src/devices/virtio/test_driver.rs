@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use vm_memory::{Bytes, GuestAddress};
 
-use super::{Device, Transport};
+use super::Device;
+use super::mmio::Mmio;
 use crate::base::ExitHandle;
 use crate::devices::Device as _;
 use crate::hv::memory::GuestRam;
@@ -28,7 +29,7 @@ pub enum Buffer<'a> {
 }
 
 pub struct Driver {
-    pub transport: RefCell<Transport>,
+    pub transport: RefCell<Mmio>,
     pub memory: GuestRam,
     /// For each queue, the requests submitted so far.
     submitted: [u16; 4],
@@ -39,10 +40,10 @@ pub struct Driver {
 impl Driver {
     pub fn new(device: impl Device + 'static) -> Self {
         let memory = GuestRam::from_ranges(&[(GuestAddress(0), 16 << 20)]).unwrap();
-        let transport =
-            Transport::new(Box::new(device), memory.clone(), ExitHandle::new().unwrap());
+        let transport = Mmio::new(Box::new(device), memory.clone()).unwrap();
+        transport.worker.spawn(ExitHandle::new().unwrap()).unwrap();
         Self {
-            transport: RefCell::new(transport.unwrap()),
+            transport: RefCell::new(transport),
             memory,
             submitted: [0; 4],
             next_buffer: BUFFERS,

@@ -21,7 +21,7 @@ use super::sampler::{Queue, Sampler};
 use crate::base::json_lines::write_line;
 use crate::base::{ExitHandle, lock};
 use crate::hv::memory::GuestRam;
-use crate::machine::{MachineHandle, VcpuContext, VcpuHandles};
+use crate::machine::{MachineHandle, Restarts, VcpuContext, VcpuHandles};
 use crate::profiler::linux::orc::Tables;
 use crate::profiler::protocol::{
     About, Answer, LONGEST_LINE, LONGEST_PEEK, Query, Returns, Sampling, Totals, VcpuTotals,
@@ -33,6 +33,7 @@ pub struct Agent {
     vcpus: VcpuHandles,
     ram: GuestRam,
     exit: ExitHandle,
+    restarts: Restarts,
     is_sampled: AtomicBool,
 }
 
@@ -51,6 +52,7 @@ impl Agent {
             },
             vcpus: machine.vcpus(),
             exit: machine.exit_handle().clone(),
+            restarts: machine.restarts(),
             ram,
             is_sampled: AtomicBool::new(false),
         }
@@ -62,6 +64,7 @@ impl Agent {
             agent: self,
             state,
             began: Instant::now(),
+            restarts: self.restarts.so_far(),
             statistics: None,
             kernel_space: None,
             tables: None,
@@ -95,6 +98,8 @@ struct Session<'a> {
     agent: &'a Agent,
     state: &'a dyn Fn() -> String,
     began: Instant,
+    /// Those before it began.
+    restarts: u64,
     /// For each vCPU.
     statistics: Option<Arc<[KvmStatistics]>>,
     kernel_space: Option<TopTable>,
@@ -137,7 +142,13 @@ impl Session<'_> {
             }
             Query::StartSampling(wanted) => self.start_sampling(wanted)?,
             Query::TakeSamples => {
-                *bytes = std::mem::take(&mut lock(&self.queue));
+                let samples = std::mem::take(&mut *lock(&self.queue));
+                // They would get the names that their addresses had in the last boot's kernel.
+                ensure!(
+                    self.restarts == self.agent.restarts.so_far(),
+                    "the guest rebooted, so the profile ends there; start another for the new boot"
+                );
+                *bytes = samples;
                 Answer::Bytes(bytes.len())
             }
             Query::StopSampling => {

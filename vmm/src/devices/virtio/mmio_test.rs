@@ -62,7 +62,16 @@ fn interrupts_until_acknowledged() {
     let mut driver = Driver::new(Echo);
     driver.start(VERSION_1);
     assert!(echoes(&mut driver));
-    eventually(|| driver.transport.borrow_mut().interrupt().read().is_ok());
+    eventually(|| {
+        driver
+            .transport
+            .borrow()
+            .worker
+            .interrupts()
+            .event
+            .read()
+            .is_ok()
+    });
     assert_eq!(driver.get(INTERRUPT_STATUS), 1);
     driver.set(0x64, 1);
     assert_eq!(driver.get(INTERRUPT_STATUS), 0);

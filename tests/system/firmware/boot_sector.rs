@@ -1,0 +1,95 @@
+//! The PC itself, under SeaBIOS and a guest of one sector.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use system_tests::{Results, install_packages, run};
+
+use crate::{common, migration};
+
+/// The guest is nearly always in its firmware or about to restart, so each step meets a reset.
+/// It ends when it finds another boot sector on its disk.
+const DISTURB: &str = r#"
+: >console
+pmcvm run --disk endless.raw --boot disk --name a --memory 32 --log console &
+eventually shows Booting
+for _ in 1 2 3; do pmcvm pause a && pmcvm resume a || echo failed; sleep 0.03; done
+pmcvm snapshot a snap --stop && revive snap --allow . || echo failed
+for _ in 1 2 3; do move a --allow . || echo failed; done
+pmcvm profile a -t 100 -o profile.folded 2>profile.err
+dd if=last.raw of=endless.raw count=1 conv=notrunc status=none; wait; cat console profile.err"#;
+
+static RESULTS: LazyLock<Results> = LazyLock::new(|| {
+    install_packages(&["seabios"]);
+    let mut session = migration::session("boot-sector");
+    for (name, boots) in [("silent", 0), ("few", 4), ("endless", -1), ("last", 1)] {
+        let mut gcc = Command::new("gcc");
+        gcc.args([
+            "-nostdlib",
+            "-static",
+            "-Wl,--oformat=binary,-Ttext=0x7c00,--build-id=none",
+        ]);
+        gcc.arg(format!("-DBOOTS={boots}"))
+            .arg("tests/system/firmware/reboots.S");
+        run(gcc.arg("-o").arg(session.input(&format!("{name}.raw"))));
+    }
+    let few = "pmcvm run --disk few.raw --boot disk --timeout 60";
+    session
+        .step("copy", "cp $IN/*.raw .; truncate -s 1M *.raw")
+        .step("watch-refusals", common::WATCH_REFUSALS)
+        .step(
+            "silent",
+            "pmcvm run --disk silent.raw --firmware bios --timeout 90",
+        )
+        .step("much-memory", &format!("{few} --memory 3200"))
+        .step("disturbed", DISTURB)
+        .step("refusals", common::REFUSALS)
+        .take_short_turns()
+        .step("three-vcpus", &format!("{few} --cpus 3"))
+        .run()
+});
+
+#[track_caller]
+fn boots_in(console: &str) -> usize {
+    let has_run_on = console.replace("[?7l", "").contains('?');
+    assert!(console.contains("done") && !has_run_on, "{console}");
+    console.matches("Booting from Hard Disk").count()
+}
+
+#[test]
+fn each_kind_of_reset_restarts_the_firmware_and_keeps_the_cmos() {
+    for name in ["much-memory", "three-vcpus"] {
+        let output = RESULTS.step(name).exits(0).says(&["triple fault"]);
+        assert_eq!(boots_in(&output.stdout), 4, "{output}");
+    }
+}
+
+#[test]
+fn no_reset_is_lost_in_a_pause_a_snapshot_or_a_migration() {
+    let output = RESULTS.step("disturbed");
+    assert!(!output.stdout.contains("failed"), "{output}");
+    assert_eq!(
+        output.stdout.matches("\"moved\": true").count(),
+        3,
+        "{output}"
+    );
+    assert!(boots_in(&output.stdout) > 3, "{output}");
+    common::assert_nothing_needed_was_refused(&RESULTS.step("refusals"));
+}
+
+#[test]
+fn a_profile_ends_at_a_reboot() {
+    RESULTS
+        .step("disturbed")
+        .prints(&["the guest rebooted, so the profile ends there"]);
+}
+
+#[test]
+fn a_silent_console_is_pointed_out_once() {
+    let output = RESULTS.step("silent").exits(124);
+    assert_eq!(
+        output.stderr.matches("console=ttyS0").count(),
+        1,
+        "{output}"
+    );
+}

@@ -1,0 +1,4 @@
+//! VMs that boot through SeaBIOS or OVMF.
+
+mod boot_sector;
+mod debian;
