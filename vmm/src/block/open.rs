@@ -86,7 +86,7 @@ pub fn open(path: &Path, usage: Use, given: Admit, named: Admit) -> Result<Opene
 
 fn must_only_read(path: &Path, layout: &Layout, usage: Use, admit: Admit) -> Result<bool> {
     let mut written = layout.files().map(admit).collect::<Result<Vec<_>>>()?;
-    if usage == Use::Read || layout.read_only {
+    if usage == Use::Read {
         return Ok(true);
     }
     if layout.is_stream_optimized {
@@ -95,6 +95,9 @@ fn must_only_read(path: &Path, layout: &Layout, usage: Use, admit: Admit) -> Res
              or keep its writes in a copy from `qemu-img convert -O qcow2`",
             path.display()
         );
+        return Ok(true);
+    }
+    if layout.read_only {
         return Ok(true);
     }
     written.extend((layout.content_id.is_some() && usage == Use::Write).then(|| path.to_owned()));

@@ -52,6 +52,12 @@ fn a_disk_image_is_not_quietly_taken_for_something_else() {
         create.args(["create", "-q"]).args(arguments.split(' '));
         assert!(create.current_dir(&desk.0).status().unwrap().success());
     }
+    // As VMware writes it.
+    let mut stream = std::fs::read(desk.0.path().join("stream.vmdk")).unwrap();
+    let extent = b"description\nRW";
+    let at = memchr::memmem::find(&stream, extent).unwrap();
+    stream[at..][..extent.len()].copy_from_slice(b"       \nRDONLY");
+    desk.write("stream.vmdk", stream);
     desk.run("run --kernel ./kernel --disk stream.vmdk --disk raw.qcow2 --disk cloud.img")
         .exits(125)
         .says(&[
