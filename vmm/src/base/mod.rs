@@ -7,6 +7,7 @@ pub mod format;
 pub mod input;
 pub mod json_lines;
 pub mod logging;
+pub mod rlimits;
 pub mod sandbox;
 mod sync;
 pub mod text;

@@ -16,9 +16,11 @@ use super::layout::{Backing, Layout, Source};
 use super::locks;
 use super::qcow2::Qcow2;
 use super::vmdk::{DescriptorFile, MOST_GRAIN_TABLES, Sparse};
-use crate::base::{input, vmware};
+use crate::base::{input, rlimits, vmware};
 
 pub const LONGEST_CHAIN: usize = 64;
+/// What the longest chain of images with the usual clusters can come to.
+const MOST_QCOW2_CACHE: u64 = 512 << 20;
 
 /// Is asked about a file before it is opened, and gives the path to use. It is asked again about
 /// what was opened, in case a link has taken the place of a name in between.
@@ -43,10 +45,13 @@ pub struct Opened {
     /// A VMDK's descriptor, if a write must change its content ID.
     pub descriptor: Option<DescriptorFile>,
     grain_tables: u64,
+    qcow2_cache: u64,
 }
 
 /// `given` admits the image, and the extents of a flat VMDK. `named` admits every other file.
 pub fn open(path: &Path, usage: Use, given: Admit, named: Admit) -> Result<Opened> {
+    // A split VMDK has a file for every 2 GiB of every snapshot.
+    rlimits::allow_most_open_files()?;
     given(path)?;
     let file = open_admitted(path, false, given)?;
     let mut layout = Layout::read(path, &file)?;
@@ -155,6 +160,13 @@ impl Opened {
         };
         if layout.is_qcow2 {
             let image = Qcow2::open(open(path, false)?)?;
+            self.qcow2_cache += image.largest_cache();
+            ensure!(
+                self.qcow2_cache <= MOST_QCOW2_CACHE,
+                "it is too large: the tables of its chain could take more than {} MiB of memory. \
+                 Merge the chain with `qemu-img convert`.",
+                MOST_QCOW2_CACHE >> 20
+            );
             self.chain.push(Image::Qcow2(image));
             return Ok(());
         }

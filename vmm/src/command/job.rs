@@ -6,11 +6,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::resource::Resource;
 use nix::unistd::{self, Gid};
 use pmcvm_protocol::job::{Command, Limit};
 
 use super::run_view::is_below_run;
+use crate::base::rlimits;
 use crate::share::PRIVATE_DIRECTORIES;
 
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -48,7 +49,7 @@ pub fn describe(arguments: &[OsString], directory: &Path, umask: u32) -> Result<
             .filter_map(|it| Path::new(&env::var_os(it)?).canonicalize().ok()),
     );
     let limits = INHERITED_LIMITS.into_iter().map(|resource| {
-        let (soft, hard) = getrlimit(resource)?;
+        let (soft, hard) = rlimits::as_inherited(resource)?;
         let resource = resource as u32;
         Ok(Limit {
             resource,

@@ -16,13 +16,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pmcvm_protocol::job::{self as wire, OUTPUT_TAG, ROOT_TAG, RUN_TAG, StreamKind};
 
 use conclusion::Storage;
 use output_file::OutputFile;
 pub use session::Session;
 
+use crate::base::rlimits;
 use crate::block::Disk;
 use crate::devices::console::Tail;
 use crate::devices::virtio::{Channel, Device, FileSystem, STANDARD};
@@ -68,13 +68,11 @@ pub fn prepare(args: &Args, disks: &[Arc<Disk>], modules: Option<PathBuf>) -> Re
     let working_directory = job::working_directory(&writable)?;
     job::warn_of_shared_memory(&args.command, &writable);
     // Half of the descriptors are left for open files and the rest of the VMM.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let most_files = rlimits::allow_most_open_files()?;
     let descriptors = usize::try_from(most_files.min(1 << 18))? / 2 / (2 + writable.len());
     let root = Share::new(Path::new("/"), Access::ReadOnly, descriptors)?;
     let mut job = job::describe(&args.command, &working_directory, root.umask())?;
     job.modules = modules.as_ref().map(job::c_string).transpose()?;
-    // Only now, so that the command inherits the caller's limit.
-    _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
 
     let (channel, host_end) = Channel::new()?;
     let mut devices: Vec<Box<dyn Device>> = vec![Box::new(channel)];

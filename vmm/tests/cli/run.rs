@@ -197,3 +197,18 @@ fn what_the_first_release_booted_directly_still_is_and_a_boot_loader_is_mentione
         );
     }
 }
+
+#[test]
+fn a_split_disk_may_have_more_files_than_the_soft_limit_allows() {
+    let desk = Desk::new();
+    let extent = |number| {
+        desk.write(&format!("{number}.raw"), [0; 512]);
+        format!("RW 1 FLAT \"{number}.raw\" 0\n")
+    };
+    desk.write("split.vmdk", String::from_iter((0..100).map(extent)));
+    let script = r#"ulimit -Sn 50; exec "$0" run --disk split.vmdk --kernel ./gone"#;
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_pmcvm")]);
+    let messages = String::from_utf8(shell.current_dir(&desk.0).output().unwrap().stderr).unwrap();
+    assert!(messages.contains("cannot open the kernel"), "{messages}");
+}

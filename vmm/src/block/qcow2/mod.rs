@@ -76,6 +76,14 @@ impl Qcow2 {
         self.header.size
     }
 
+    /// How much memory the L2 tables that imago keeps can take.
+    pub fn largest_cache(&self) -> u64 {
+        const CACHED_TABLES: u64 = 128;
+        let cluster_size = self.header.cluster_size();
+        let tables = self.size().div_ceil(cluster_size / 8 * cluster_size);
+        tables.min(CACHED_TABLES) * cluster_size
+    }
+
     pub fn reload(&mut self, writable: bool) -> Result<()> {
         self.driver = None;
         let header = Header::read(&self.file)?;

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::header::{Header, damaged};
 use crate::block::SECTOR_SIZE;
 use crate::block::chain::at_most;
-use crate::block::file::{ensure_reaches, read_part};
+use crate::block::file::{ensure_reaches, length, read_part};
 
 /// The bits of a table's entry that hold a cluster's offset.
 pub const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
@@ -55,15 +55,36 @@ pub fn survey(file: &File, header: &Header) -> Result<Clusters> {
         }
         let Some(last) = last else { continue };
         ensure_reaches(file, name, last + cluster_size)?;
-        if kind == Metadata::L2Table {
-            check_data(file, header, last)?;
-        }
+    }
+
+    // Reading every L2 table would delay the boot. Refcounts past the end are a copy that was cut
+    // short, or clusters that a crash has leaked, and only the tables tell which.
+    let tables = (clusters.iter().rev()).filter(|(_, kind)| **kind == Metadata::L2Table);
+    let to_read = if has_refcounts_past_end(file, header)? {
+        usize::MAX
+    } else {
+        1
+    };
+    for (&table, _) in tables.take(to_read) {
+        check_data(file, header, table)?;
     }
     Ok(clusters)
 }
 
-/// Reading every L2 table would delay the boot. The last one in the file shows a download that
-/// was cut short, and any other cluster past the end is an I/O error when it is used.
+fn has_refcounts_past_end(file: &File, header: &Header) -> Result<bool> {
+    let cluster_size = header.cluster_size();
+    let first_bit = length(file)?.div_ceil(cluster_size) << header.refcount_order;
+    let (index, within) = (first_bit / 8 / cluster_size, first_bit / 8 % cluster_size);
+    let blocks = entries(file, "refcounts", &header.refcount_table)?;
+    let Some(block @ 1..) = (blocks.get(at_most(index, usize::MAX))).map(|it| it & OFFSET_MASK)
+    else {
+        return Ok(false);
+    };
+    let mut rest = read_part(file, "refcounts", block + within, cluster_size - within)?;
+    rest[0] >>= first_bit % 8;
+    Ok(rest.iter().any(|&byte| byte != 0))
+}
+
 fn check_data(file: &File, header: &Header, l2_table: u64) -> Result<()> {
     let offset_bits = 62 - (header.cluster_bits - 8);
     let last_sector = |entry: u64| match entry & COMPRESSED {

@@ -167,6 +167,35 @@ fn an_image_that_was_cut_short_is_refused() {
 }
 
 #[test]
+fn a_used_qcow2_image_that_lacks_the_data_of_an_earlier_table_is_refused() {
+    let folder = Folder::with(
+        "qemu-img create -f qcow2 a.qcow2 2G
+         qemu-io -c 'write 0 64k' -c 'write 1G 64k' -c 'write 1M 1M' a.qcow2; truncate -s 1M a.qcow2",
+    );
+    folder.assert_refused("a.qcow2", "cut short or damaged");
+}
+
+#[test]
+fn a_chain_whose_tables_could_fill_the_memory_is_refused() {
+    let folder = Folder::with(
+        "new='qemu-img create -f qcow2 -o cluster_size=2M'; $new a.qcow2 64T
+         $new -F qcow2 -b a.qcow2 b.qcow2; $new -F qcow2 -b b.qcow2 c.qcow2",
+    );
+    drop(folder.open("b.qcow2"));
+    folder.assert_refused("c.qcow2", "more than 512 MiB of memory");
+}
+
+#[test]
+fn only_a_stream_may_have_its_header_at_the_end() {
+    let folder = Folder::with(&format!(
+        "{}; head -c 1024 sparse.vmdk > footer; cat footer >> sparse.vmdk",
+        WRITABLE[7].1
+    ));
+    folder.patch("sparse.vmdk", 56, &[0xff; 8]);
+    folder.assert_refused("sparse.vmdk", "is not a stream");
+}
+
+#[test]
 fn a_damaged_l2_entry_is_an_io_error_and_reaches_no_table() {
     let folder = Folder::with("qemu-img convert -O qcow2 -o cluster_size=4k data.raw a.qcow2");
     let long = |offset| u64::from_be_bytes(folder.peek("a.qcow2", offset));

@@ -66,6 +66,13 @@ impl Header {
                 header.starts_with(signature) && field(&header, GD_OFFSET) != GD_AT_END,
                 "it is cut short: its footer is missing. Copy it again."
             );
+            // The end of any other kind is where a guest's next grain goes.
+            let stream = Self::parse(&header)?;
+            ensure!(
+                stream.is_compressed,
+                damaged("it has a footer, and is not a stream")
+            );
+            return Ok(stream);
         }
         Self::parse(&header)
     }

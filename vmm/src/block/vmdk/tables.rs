@@ -197,6 +197,9 @@ impl Tables {
             let bytes = Vec::from_iter(run.iter().flat_map(|(_, entry)| entry.to_le_bytes()));
             file.write_all_at(&bytes, *run[0].0)?;
         }
+        if self.directories.len() > 1 {
+            self.barrier.sync(file)?;
+        }
         mark_unclean(file, false)?;
         self.pending.clear();
         Ok(())

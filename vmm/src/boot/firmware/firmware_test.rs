@@ -60,7 +60,7 @@ fn variables_come_back_from_their_file_and_another_firmwares_are_refused() {
     assert!(first.contents == second.contents && second.add_boot_options(&[]).is_none());
 
     std::os::unix::fs::symlink(&path, &link).unwrap();
-    assert!(second.reopen(&link).is_err());
+    assert!(second.reopen(&link).is_err() && message(second.load(&link)).contains("no link"));
     first.file.unwrap().set_len(4096).unwrap();
     assert!(message(second.load(&path)).contains("remove it") && second.reopen(&path).is_err());
 }

@@ -3,15 +3,14 @@
 //! An installer tells firmware of its boot loader in a variable, which stays behind in the other
 //! hypervisor. So a new store is given that variable again.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::Variables;
-use crate::base::input;
 
 /// GUIDs, as they lie in memory: of a volume that holds variables, of a store whose variables have
 /// the long header, and of the variables that UEFI itself defines.
@@ -47,12 +46,17 @@ impl Variables {
     /// Takes the contents of the file, and returns false if there is none.
     pub fn load(&mut self, path: &Path) -> Result<bool> {
         let (name, size, mut stored) = (path.display(), self.contents.len(), Vec::new());
-        let file = match input::open_without_waiting(path) {
+        let file = match open(path, File::options().read(true)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             opened => opened,
         };
-        (file.and_then(|file| file.take(size as u64 + 1).read_to_end(&mut stored)))
-            .with_context(|| format!("cannot read the UEFI variables in {name}"))?;
+        (file.and_then(|file| file.take(size as u64 + 1).read_to_end(&mut stored))).with_context(
+            || {
+                format!(
+                    "cannot read the UEFI variables in {name}, which must be a file and no link"
+                )
+            },
+        )?;
         ensure!(
             stored.len() == size && store_size(&stored) == store_size(&self.contents),
             "{name} does not hold UEFI variables for this firmware, which keeps {size} bytes of them. \
@@ -66,7 +70,8 @@ impl Variables {
     pub fn keep_in(&mut self, path: &Path) -> Result<()> {
         if fs::symlink_metadata(path).is_err() {
             // A file that is cut short would be refused at the next start.
-            let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+            let mut draft = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
+                .tempfile_in(path.parent().unwrap_or(path))?;
             draft.write_all(&self.contents)?;
             draft.as_file().sync_all()?;
             draft.persist_noclobber(path)?;
@@ -74,11 +79,12 @@ impl Variables {
         self.reopen(path)
     }
 
-    /// As [`Self::keep_in`], for a file that must exist. It refuses a link and a file of another size,
-    /// by which a VM from someone else could have its guest write to any file of the host.
+    /// As [`Self::keep_in`], for a file that must exist.
     pub fn reopen(&mut self, path: &Path) -> Result<()> {
-        let (flags, size) = (libc::O_NOFOLLOW | libc::O_NONBLOCK, self.contents.len());
-        let file = File::options().write(true).custom_flags(flags).open(path)?;
+        let (file, size) = (
+            open(path, File::options().write(true))?,
+            self.contents.len(),
+        );
         let found = file.metadata()?;
         ensure!(
             found.is_file() && found.len() == size as u64,
@@ -106,6 +112,11 @@ impl Variables {
         (header.starts_with(&AUTHENTICATED_STORE.to_be_bytes()) && is_empty)
             .then(|| room.copy_from_slice(&records))
     }
+}
+
+/// Through a link, a VM from someone else could have its guest reach another file of the host.
+fn open(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    (options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)).open(path)
 }
 
 fn utf16(text: &str) -> Vec<u8> {

@@ -21,6 +21,7 @@ const DECODES_MEMORY: u16 = 1 << 1;
 const INTX_DISABLED: u16 = 1 << 10;
 /// Those two, I/O decoding and bus mastering.
 const COMMAND_BITS: u16 = DECODES_MEMORY | INTX_DISABLED | 0b101;
+const INTERRUPT_STATUS: u8 = 1 << 3;
 const HAS_CAPABILITIES: u8 = 1 << 4;
 const MULTIFUNCTION: u8 = 1 << 7;
 
@@ -121,6 +122,11 @@ impl ConfigSpace {
 
     pub fn may_use_interrupt_pin(&self) -> bool {
         self.command() & INTX_DISABLED == 0
+    }
+
+    pub fn set_interrupt_status(&mut self, is_pending: bool) {
+        self.bytes[STATUS] &= !INTERRUPT_STATUS;
+        self.bytes[STATUS] |= if is_pending { INTERRUPT_STATUS } else { 0 };
     }
 
     fn command(&self) -> u16 {

@@ -24,7 +24,7 @@ pub struct Routing {
     pub msix: Msix,
     /// That of a change of the configuration, and then each queue's.
     vectors: Vec<u16>,
-    /// Why the pin is asserted.
+    /// The causes that the driver has yet to read.
     status: u8,
 }
 
@@ -87,18 +87,23 @@ impl Signals {
     }
 
     fn raise(&mut self, queue: Option<usize>, cause: u8) {
-        if self.routing.msix.is_enabled() {
-            let vector = self.vector(queue);
-            self.routing.msix.raise(vector, &*self.chipset);
-        } else {
+        let uses_msix = self.routing.msix.is_enabled();
+        if !uses_msix || cause == CONFIG_CHANGED {
             self.routing.status |= cause;
-            self.drive_pin();
+        }
+        match uses_msix {
+            true => self.routing.msix.raise(self.vector(queue), &*self.chipset),
+            false => self.drive_pin(),
         }
     }
 
+    /// Whether it asserts its pin, or would if that were allowed.
+    pub fn wants_pin(&self) -> bool {
+        self.routing.status != 0 && !self.routing.msix.is_enabled()
+    }
+
     fn drive_pin(&mut self) {
-        let is_in_use = self.may_use_pin && !self.routing.msix.is_enabled();
-        self.pin.set(is_in_use && self.routing.status != 0);
+        self.pin.set(self.may_use_pin && self.wants_pin());
     }
 }
 

@@ -174,6 +174,8 @@ impl Function for Pci {
             self.read(at, &mut found[..length]);
             self.config.set(offset, &found);
         }
+        let wants_pin = self.signals().wants_pin();
+        self.config.set_interrupt_status(wants_pin);
         self.config.read(offset, data);
     }
 

@@ -108,6 +108,7 @@ fn a_masked_vector_waits_also_through_a_migration() {
     bench.0.worker.interrupts().queue_used(0);
     bench.0.worker.interrupts().config_changed();
     assert!(bench.messages().is_empty() && !bench.is_on_pin());
+    assert_eq!(bench.get(0x1000, 1), 2);
     bench.set(0x1a, 2, 5);
     assert_eq!(bench.get(0x1a, 2), 0xffff);
 }
@@ -118,7 +119,7 @@ fn without_msix_the_pin_is_high_until_the_status_is_read() {
     bench.0.worker.interrupts().queue_used(1);
     assert!(bench.is_on_pin());
     bench.0.write_config(5, &[4]);
-    assert!(!bench.is_on_pin());
+    assert!(!bench.is_on_pin() && bench.config(4) >> 16 == 0x18);
     bench.0.write_config(5, &[0]);
     assert!(bench.is_on_pin() && bench.get(0x1000, 1) == 1);
     assert!(!bench.is_on_pin() && bench.get(0x1000, 1) == 0);
