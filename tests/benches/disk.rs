@@ -8,7 +8,7 @@ use system_tests::{Guest, Output, Results, Session, debian_disks, run};
 const LARGEST_SHARE_OF_QEMU: f64 = 1.0;
 
 /// A name, what dd is given for `$disk`, and the number of requests.
-const REQUESTS: [(&str, &str, u64); 5] = [
+const REQUESTS: [(&str, &str, u64); 6] = [
     (
         "first 4 KiB write",
         "if=/dev/zero of=$disk oflag=direct bs=4k",
@@ -25,14 +25,19 @@ const REQUESTS: [(&str, &str, u64); 5] = [
         2000,
     ),
     (
+        "first 256 KiB write",
+        "if=/dev/zero of=$disk oflag=direct bs=256k seek=32",
+        400,
+    ),
+    (
         "256 KiB write",
-        "if=/dev/zero of=$disk oflag=direct bs=256k",
-        30,
+        "if=/dev/zero of=$disk oflag=direct bs=256k seek=32",
+        400,
     ),
     (
         "256 KiB read",
-        "if=$disk of=/dev/null iflag=direct bs=256k",
-        30,
+        "if=$disk of=/dev/null iflag=direct bs=256k skip=32",
+        400,
     ),
 ];
 const FORMATS: [(&str, &str); 2] = [("raw", "/dev/vdc"), ("qcow2", "/dev/vdd")];
@@ -54,7 +59,7 @@ warm_up() {
     cp "$IN/job.iso" . && "$QEMU" --version
 }
 fresh() {
-    cp $DISKS/$1 .; rm -f data.*; truncate -s 64M data.raw; qemu-img create -q -f qcow2 data.qcow2 64M
+    cp $DISKS/$1 .; rm -f data.*; truncate -s 128M data.raw; qemu-img create -q -f qcow2 data.qcow2 128M
 }
 timed() {
     local start=${EPOCHREALTIME/./} line

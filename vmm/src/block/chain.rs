@@ -1,5 +1,6 @@
 //! An image and its backing files. Each shows the next one wherever it has no data of its own.
 
+use std::fs::File;
 use std::io;
 
 use anyhow::Result;
@@ -18,6 +19,13 @@ impl Image {
         match self {
             Self::Extents(image) => image.size(),
             Self::Qcow2(image) => image.size(),
+        }
+    }
+
+    pub fn flat_stretch(&self, offset: u64, size: usize) -> Option<(&File, u64)> {
+        match self {
+            Self::Extents(image) => image.flat_stretch(offset, size),
+            Self::Qcow2(_) => None,
         }
     }
 

@@ -84,6 +84,17 @@ impl Extents {
         })
     }
 
+    /// The file and the offset of these bytes, if they lie in one flat extent. A file's first sector
+    /// does not count, because writes to it are inspected.
+    pub fn flat_stretch(&self, at: u64, size: usize) -> Option<(&File, u64)> {
+        let index = (self.extents).partition_point(|(on_disk, _)| on_disk.end <= at);
+        let (on_disk, Extent::Flat { file, offset, .. }) = self.extents.get(index)? else {
+            return None;
+        };
+        let offset = offset + (at - on_disk.start);
+        (size as u64 <= on_disk.end - at && offset > 0).then_some((file, offset))
+    }
+
     pub fn write_back(&mut self) -> io::Result<()> {
         self.sparse().try_for_each(Sparse::write_back)
     }

@@ -75,6 +75,11 @@ struct State {
 }
 
 impl State {
+    fn note_write(&mut self, offset: u64) {
+        self.recent.push_front(offset);
+        self.recent.truncate(fingerprint::RECENT_WRITES);
+    }
+
     fn reload(&mut self, writable: bool) -> Result<()> {
         let mut images = self.chain.iter_mut().enumerate();
         images.try_for_each(|(depth, image)| image.reload(writable && depth == 0))
@@ -186,6 +191,47 @@ impl Disk {
             Some(layer) => layer.write_at(data, offset),
             None => self.write_to_image(data, offset),
         };
+        self.after_write(written)
+    }
+
+    /// Has `read` take these bytes straight from their file and offset, if they lie in one stretch of
+    /// a flat image. Otherwise it does nothing, and [`Self::read_at`] must do the work.
+    pub fn read_in_place(
+        &self,
+        offset: u64,
+        size: usize,
+        read: impl FnOnce(&File, u64) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.has_been_read.store(true, Relaxed);
+        match lock(&self.state).chain[0].flat_stretch(offset, size) {
+            Some((file, at)) if self.layer.is_none() => read(file, at),
+            _ => Ok(()),
+        }
+    }
+
+    /// The same for a write.
+    pub fn write_in_place(
+        &self,
+        offset: u64,
+        size: usize,
+        write: impl FnOnce(&File, u64) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        // The first write to a VMDK has more to do.
+        let is_plain = self.layer.is_none() && self.is_raw_or_flat && state.descriptor.is_none();
+        let Some((file, at)) = state.chain[0]
+            .flat_stretch(offset, size)
+            .filter(|_| is_plain)
+        else {
+            return Ok(());
+        };
+        let written = write(file, at);
+        state.note_write(offset);
+        drop(state);
+        self.after_write(written)
+    }
+
+    fn after_write(&self, written: io::Result<()>) -> io::Result<()> {
         written.inspect_err(|_| lock(&self.state).write_failed = true)?;
         match self.write_through {
             true => self.flush(),
@@ -211,8 +257,7 @@ impl Disk {
             descriptor.renew_content_id()?;
             state.descriptor = None;
         }
-        state.recent.push_front(offset);
-        state.recent.truncate(fingerprint::RECENT_WRITES);
+        state.note_write(offset);
         let (image, backing) = state.chain.split_at_mut(1);
         image[0].write_at(data, offset, backing)
     }

@@ -1,21 +1,19 @@
 //! A disk (virtio 1.2, section 5.2).
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::sync::Arc;
 
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
-use virtio_queue::{Reader, Writer};
-use vm_memory::bitmap::BitmapSlice;
 
+use super::buffers::Buffers;
 use super::queues::Chain;
 use super::{BrokenQueue, Description, Device, Queues};
 use crate::block::{Disk, SECTOR_SIZE};
 use crate::hv::memory::GuestRam;
 
 const QUEUE_SIZE: u16 = 256;
-/// Data moves through a buffer of this size: one system call serves many scattered pages, and the
-/// copy marks them in the dirty bitmap.
+/// Data that does not lie in one stretch of a plain file moves through a buffer of this size.
 const PIECE_SIZE: usize = 256 * 1024;
 
 pub struct Block {
@@ -56,12 +54,13 @@ impl Block {
         chain: Chain,
         write_through: bool,
     ) -> Result<usize, BrokenQueue> {
-        let mut request = Reader::new(memory, chain.clone())?;
-        let mut reply = Writer::new(memory, chain)?;
-        let data_size = reply.available_bytes().checked_sub(1);
-        let mut status_byte = reply.split_at(data_size.ok_or(BrokenQueue::Request)?)?;
-        let [kind_and_priority, sector] =
-            (request.read_obj::<[u64; 2]>()).map_err(|_| BrokenQueue::Request)?;
+        let [mut request, mut reply] = Buffers::of(memory, chain)?;
+        let status_byte = reply.take_last_byte().ok_or(BrokenQueue::Request)?;
+        let (mut header, room) = ([[0; 8]; 2], reply.size());
+        if request.copy_to(header.as_flattened_mut()) < size_of_val(&header) {
+            return Err(BrokenQueue::Request);
+        }
+        let [kind_and_priority, sector] = header.map(u64::from_le_bytes);
 
         let outcome = match u32::try_from(kind_and_priority & u64::from(u32::MAX)) {
             Ok(VIRTIO_BLK_T_IN) => self.read(sector, &mut reply),
@@ -69,7 +68,8 @@ impl Block {
             Ok(VIRTIO_BLK_T_FLUSH) => self.disk.flush().map_err(Refusal::Host),
             Ok(VIRTIO_BLK_T_GET_ID) => {
                 let padded = format!("{:\0<20}", self.serial_number);
-                (reply.write_all(padded.as_bytes())).map_err(|_| Refusal::Invalid)
+                let fits = reply.copy_from(padded.as_bytes()) == padded.len();
+                fits.then_some(()).ok_or(Refusal::Invalid)
             }
             _ => Err(Refusal::Unsupported),
         };
@@ -85,8 +85,8 @@ impl Block {
                 VIRTIO_BLK_S_IOERR
             }
         };
-        (status_byte.write_all(&status.to_le_bytes()[..1])).map_err(|_| BrokenQueue::Request)?;
-        Ok(reply.bytes_written() + 1)
+        status_byte.copy_from(&status.to_le_bytes()[..1]);
+        Ok(room - reply.size() + 1)
     }
 
     /// The offset of `size` bytes at `sector`, if they are whole sectors of the disk.
@@ -99,13 +99,13 @@ impl Block {
         }
     }
 
-    fn read(&mut self, sector: u64, to: &mut Writer<impl BitmapSlice>) -> Result<(), Refusal> {
-        let start = self.locate(sector, to.available_bytes())?;
-        while to.available_bytes() > 0 {
-            let piece = &mut self.buffer[..to.available_bytes().min(PIECE_SIZE)];
-            self.disk
-                .read_at(piece, start + to.bytes_written() as u64)?;
-            to.write_all(piece)?;
+    fn read(&mut self, sector: u64, to: &mut Buffers) -> Result<(), Refusal> {
+        let mut offset = self.locate(sector, to.size())?;
+        (self.disk).read_in_place(offset, to.size(), |file, at| to.fill_from(file, at))?;
+        while to.size() > 0 {
+            let piece = &mut self.buffer[..to.size().min(PIECE_SIZE)];
+            self.disk.read_at(piece, offset)?;
+            offset += to.copy_from(piece) as u64;
         }
         Ok(())
     }
@@ -113,18 +113,18 @@ impl Block {
     fn write(
         &mut self,
         sector: u64,
-        from: &mut Reader<impl BitmapSlice>,
+        from: &mut Buffers,
         write_through: bool,
     ) -> Result<(), Refusal> {
         if self.disk.is_read_only() {
             return Err(Refusal::Invalid);
         }
-        let mut offset = self.locate(sector, from.available_bytes())?;
-        while from.available_bytes() > 0 {
-            let piece = &mut self.buffer[..from.available_bytes().min(PIECE_SIZE)];
-            from.read_exact(piece)?;
-            self.disk.write_at(piece, offset)?;
-            offset += piece.len() as u64;
+        let mut offset = self.locate(sector, from.size())?;
+        (self.disk).write_in_place(offset, from.size(), |file, at| from.write_to(file, at))?;
+        while from.size() > 0 {
+            let size = from.copy_to(&mut self.buffer);
+            self.disk.write_at(&self.buffer[..size], offset)?;
+            offset += size as u64;
         }
         if write_through {
             self.disk.flush()?;

@@ -4,6 +4,7 @@
 //! thread of its own, so that a slow host file holds up neither a vCPU nor another device.
 
 mod block;
+mod buffers;
 mod channel;
 mod fs;
 pub mod mmio;
