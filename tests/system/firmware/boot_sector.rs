@@ -22,7 +22,13 @@ dd if=last.raw of=endless.raw count=1 conv=notrunc status=none; wait; cat consol
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     install_packages(&["seabios"]);
     let mut session = migration::session("boot-sector");
-    for (name, boots) in [("silent", 0), ("few", 4), ("endless", -1), ("last", 1)] {
+    for (name, source, boots) in [
+        ("silent", "reboots.S", 0),
+        ("few", "reboots.S", 4),
+        ("endless", "reboots.S", -1),
+        ("last", "reboots.S", 1),
+        ("key", "key.S", 0),
+    ] {
         let mut gcc = Command::new("gcc");
         gcc.args([
             "-nostdlib",
@@ -30,10 +36,17 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "-Wl,--oformat=binary,-Ttext=0x7c00,--build-id=none",
         ]);
         gcc.arg(format!("-DBOOTS={boots}"))
-            .arg("tests/system/firmware/reboots.S");
+            .arg(format!("tests/system/firmware/{source}"));
         run(gcc.arg("-o").arg(session.input(&format!("{name}.raw"))));
     }
     let few = "pmcvm run --disk few.raw --boot disk --timeout 60";
+    let key = "pmcvm run --disk key.raw --boot disk --timeout 10";
+    let waiting = session.bare_command(
+        "waiting",
+        "ready: interrupts; print; wait; after: interrupts",
+    );
+    let on_pci =
+        format!("start nice -n 19 {waiting} --name a --disk few.raw --set virtio.transport=pci");
     session
         .step("copy", "cp $IN/*.raw .; truncate -s 1M *.raw")
         .step("watch-refusals", common::WATCH_REFUSALS)
@@ -92,4 +105,18 @@ fn a_silent_console_is_pointed_out_once() {
         1,
         "{output}"
     );
+}
+
+#[test]
+fn a_boot_loader_gets_what_is_typed_and_not_what_is_piped() {
+    RESULTS.step("typed").exits(0).prints(&["@@", "\x1b[?7h"]);
+    RESULTS.step("piped").exits(124);
+}
+
+#[test]
+fn a_directly_booted_vm_migrates_with_its_pci_bus() {
+    RESULTS
+        .step("direct")
+        .exits(0)
+        .prints(&["\"moved\": true", "after="]);
 }

@@ -210,7 +210,29 @@ mod more_boots {
     }
 
     #[test]
-    #[ignore = "slow: boots Debian nine times"]
+    #[ignore = "slow: boots Debian twice"]
+    fn kvms_own_counters_are_reset_too() {
+        let mut session = session("debian-bios-kvm", "vmware/*");
+        let count = |guest: Guest| guest.check("loop", KNOWN_LOOP).check("log", BAD_LOG_LINES);
+        let guest = Guest::on_disk().then(&format!("[ -e /rebooted ] || {{ {REBOOT}; }}"));
+        let command = format!("{BIOS} --set vpmc.backend=kvm");
+        add_boot(
+            &mut session,
+            "kvm",
+            &count(guest).then("poweroff -f"),
+            &command,
+        );
+        let guest = session
+            .run()
+            .step("kvm")
+            .exits(0)
+            .prints(&["Restarting system"]);
+        common::assert_known_loop(&guest.check("loop"));
+        common::assert_clean_log(&guest);
+    }
+
+    #[test]
+    #[ignore = "slow: boots Debian eight times"]
     fn compressed_qcow2_boots_under_uefi_and_keeps_its_variables() {
         let mut session = session("debian-efi", "debian.qcow2");
         session.allow(1500);
