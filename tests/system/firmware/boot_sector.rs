@@ -55,6 +55,12 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "pmcvm run --disk silent.raw --firmware bios --timeout 90",
         )
         .step("much-memory", &format!("{few} --memory 3200"))
+        .step(
+            "typed",
+            &format!("(sleep 3; echo @; sleep 3) | script -qec '{key}' /dev/null"),
+        )
+        .step("piped", &format!("echo @ | {key}"))
+        .step("direct", &format!("{on_pci}; move a --allow . && finish"))
         .step("disturbed", DISTURB)
         .step("refusals", common::REFUSALS)
         .take_short_turns()

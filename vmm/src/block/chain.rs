@@ -6,6 +6,7 @@ use std::io;
 use anyhow::Result;
 
 use super::extents::Extents;
+use super::file::Outgoing;
 use super::qcow2::Qcow2;
 
 pub enum Image {
@@ -33,6 +34,21 @@ impl Image {
         match self {
             Self::Extents(image) => image.write_at(data, offset, backing),
             Self::Qcow2(image) => image.write_at(data, offset, backing),
+        }
+    }
+
+    /// Writes as much of the start of `data` as needs no buffer, which may be none of it.
+    pub fn write_in_place(
+        &mut self,
+        data: &mut dyn Outgoing,
+        offset: u64,
+        has_backing: bool,
+    ) -> io::Result<()> {
+        let size = data.size();
+        match self {
+            Self::Extents(image) => (image.flat_stretch(offset, size))
+                .map_or(Ok(()), |(file, at)| data.write_to(file, at, size)),
+            Self::Qcow2(image) => image.write_in_place(data, offset, has_backing),
         }
     }
 

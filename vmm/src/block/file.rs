@@ -82,3 +82,20 @@ impl Barrier {
         }
     }
 }
+
+/// Data on its way to a file. Each write uses up its start.
+pub trait Outgoing {
+    fn size(&self) -> usize;
+    fn write_to(&mut self, file: &File, offset: u64, size: usize) -> io::Result<()>;
+}
+
+impl Outgoing for &[u8] {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn write_to(&mut self, file: &File, offset: u64, size: usize) -> io::Result<()> {
+        let piece = self.split_off(..size).ok_or(io::ErrorKind::UnexpectedEof)?;
+        file.write_all_at(piece, offset)
+    }
+}

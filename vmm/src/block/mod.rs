@@ -24,6 +24,7 @@ use anyhow::{Context, Result};
 
 pub use allowed::Allowed;
 use chain::Image;
+pub use file::Outgoing;
 pub use fingerprint::Fingerprint;
 use layer::Layer;
 use layout::Layout;
@@ -209,23 +210,20 @@ impl Disk {
         }
     }
 
-    /// The same for a write.
-    pub fn write_in_place(
-        &self,
-        offset: u64,
-        size: usize,
-        write: impl FnOnce(&File, u64) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut state = lock(&self.state);
+    /// Writes as much of the start of `data` as can go straight to a file. [`Self::write_at`] must
+    /// write the rest.
+    pub fn write_in_place(&self, data: &mut dyn Outgoing, offset: u64) -> io::Result<()> {
+        let (mut state, size) = (lock(&self.state), data.size());
+        self.ensure_inside(offset, size)?;
         // The first write to a VMDK has more to do.
-        let is_plain = self.layer.is_none() && self.is_raw_or_flat && state.descriptor.is_none();
-        let Some((file, at)) = state.chain[0]
-            .flat_stretch(offset, size)
-            .filter(|_| is_plain)
-        else {
+        if self.layer.is_some() || !state.is_locked || state.descriptor.is_some() {
             return Ok(());
-        };
-        let written = write(file, at);
+        }
+        let has_backing = state.chain.len() > 1;
+        let written = state.chain[0].write_in_place(data, offset, has_backing);
+        if written.is_ok() && data.size() == size {
+            return Ok(());
+        }
         state.note_write(offset);
         drop(state);
         self.after_write(written)

@@ -17,6 +17,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use imago::{FormatAccess, ShallowMapping};
 
 use super::chain::{self, Image, at_most};
+use super::file::Outgoing;
 use super::layout::{Layout, Part, Source};
 use header::{Header, damaged};
 use storage::{Shared, Storage};
@@ -125,6 +126,16 @@ impl Qcow2 {
         self.drive(|driver| driver.write_at(data, at, backing))
     }
 
+    /// Stops at the first cluster that the backing file shows through.
+    pub fn write_in_place(
+        &mut self,
+        data: &mut dyn Outgoing,
+        at: u64,
+        has_backing: bool,
+    ) -> io::Result<()> {
+        self.drive(|driver| driver.write_in_place(data, at, has_backing))
+    }
+
     pub fn write_back(&mut self) -> io::Result<()> {
         self.drive(|driver| driver.write_back())
     }
@@ -208,20 +219,37 @@ impl Driver {
         Ok(())
     }
 
-    fn write_at(&mut self, mut data: &[u8], mut at: u64, backing: &mut [Image]) -> io::Result<()> {
-        while !data.is_empty() {
-            let (place, mut size) = self.map(at, data.len())?;
+    fn write_at(&mut self, mut data: &[u8], at: u64, backing: &mut [Image]) -> io::Result<()> {
+        let end = at + data.len() as u64;
+        loop {
+            let at = end - data.len() as u64;
+            self.write_in_place(&mut data, at, !backing.is_empty())?;
+            if data.is_empty() {
+                return Ok(());
+            }
+            let at = end - data.len() as u64;
+            let (_, size) = self.map(at, data.len())?;
+            data = &data[self.copy_on_write(&data[..size], at, backing)?..];
+        }
+    }
+
+    fn write_in_place(
+        &self,
+        data: &mut dyn Outgoing,
+        mut at: u64,
+        has_backing: bool,
+    ) -> io::Result<()> {
+        while data.size() > 0 {
+            let (place, size) = self.map(at, data.size())?;
             match place {
                 Place::File {
                     offset,
                     is_exclusive: true,
-                } => self.storage.overwrite_data(&data[..size], offset)?,
-                Place::Backing if !backing.is_empty() => {
-                    size = self.copy_on_write(&data[..size], at, backing)?;
-                }
-                _ => self.allocate(&data[..size], at)?,
+                } => self.storage.overwrite_data(data, size, offset)?,
+                Place::Backing if has_backing => break,
+                _ => self.allocate(data, size, at)?,
             }
-            (data, at) = (&data[size..], at + size as u64);
+            at += size as u64;
         }
         Ok(())
     }
@@ -231,7 +259,7 @@ impl Driver {
         let (within, size) = self.in_cluster(at, data.len());
         if size as u64 == self.cluster_size {
             let whole = data.len() / size * size;
-            return self.allocate(&data[..whole], at).map(|()| whole);
+            return self.allocate(&mut { data }, whole, at).map(|()| whole);
         }
         let start = at - within as u64;
         let length = self.cluster_size.min(self.imago.size() - start);
@@ -239,20 +267,21 @@ impl Driver {
         self.cluster.resize(at_most(length, usize::MAX), 0);
         chain::read_at(backing, &mut self.cluster, start)?;
         self.cluster[within..][..size].copy_from_slice(&data[..size]);
-        self.allocate(&self.cluster, start).map(|()| size)
+        self.allocate(&mut &self.cluster[..], self.cluster.len(), start)
+            .map(|()| size)
     }
 
-    fn allocate(&self, mut data: &[u8], mut at: u64) -> io::Result<()> {
-        while !data.is_empty() {
-            let mapping = (self.imago).prepare_data_mapping(at, data.len() as u64, true)?;
+    fn allocate(&self, data: &mut dyn Outgoing, mut left: usize, mut at: u64) -> io::Result<()> {
+        while left > 0 {
+            let mapping = (self.imago).prepare_data_mapping(at, left as u64, true)?;
             // Before any L2 entry depends on a new table.
             if self.storage.has_links() {
                 self.write_back()?;
             }
-            let size = at_most(mapping.length(), data.len());
-            (self.storage).write_new_data(&data[..size], mapping.offset())?;
+            let size = at_most(mapping.length(), left);
+            (self.storage).write_new_data(data, size, mapping.offset())?;
             self.imago.commit_data_mapping(mapping)?;
-            (data, at) = (&data[size..], at + size as u64);
+            (left, at) = (left - size, at + size as u64);
         }
         Ok(())
     }

@@ -13,7 +13,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use imago::io_buffers::{IoVector, IoVectorMut};
@@ -23,7 +22,7 @@ use super::header::{Header, V2_LENGTH, damaged};
 use super::tables::{self, Clusters, Metadata, OFFSET_MASK};
 use crate::base::lock;
 use crate::block::chain::at_most;
-use crate::block::file::{Barrier, length, read_padded};
+use crate::block::file::{Barrier, Outgoing, length, read_padded};
 
 #[derive(Debug)]
 pub struct Storage {
@@ -76,20 +75,30 @@ impl Storage {
     }
 
     /// Writes to clusters that an L2 table already points to.
-    pub fn overwrite_data(&self, data: &[u8], offset: u64) -> io::Result<()> {
+    pub fn overwrite_data(
+        &self,
+        data: &mut dyn Outgoing,
+        size: usize,
+        offset: u64,
+    ) -> io::Result<()> {
         self.with_writer(|writer| {
-            self.ensure_exists(offset, data.len(), writer.file_length)?;
-            self.ensure_no_metadata(writer, offset, data.len() as u64)?;
-            self.put(writer, data, offset)
+            self.ensure_exists(offset, size, writer.file_length)?;
+            self.ensure_no_metadata(writer, offset, size as u64)?;
+            self.put_from(writer, data, size, offset)
         })
     }
 
     /// Writes to clusters that an L2 table is about to point to.
-    pub fn write_new_data(&self, data: &[u8], offset: u64) -> io::Result<()> {
+    pub fn write_new_data(
+        &self,
+        data: &mut dyn Outgoing,
+        size: usize,
+        offset: u64,
+    ) -> io::Result<()> {
         self.with_writer(|writer| {
-            self.ensure_no_metadata(writer, offset, data.len() as u64)?;
+            self.ensure_no_metadata(writer, offset, size as u64)?;
             self.order(writer, false)?;
-            self.put(writer, data, offset)
+            self.put_from(writer, data, size, offset)
         })
     }
 
@@ -155,9 +164,19 @@ impl Storage {
     }
 
     fn put(&self, writer: &mut Writer, data: &[u8], offset: u64) -> io::Result<()> {
-        let written = self.file.write_all_at(data, offset);
+        self.put_from(writer, &mut { data }, data.len(), offset)
+    }
+
+    fn put_from(
+        &self,
+        writer: &mut Writer,
+        data: &mut dyn Outgoing,
+        size: usize,
+        offset: u64,
+    ) -> io::Result<()> {
+        let written = data.write_to(&self.file, offset, size);
         writer.file_length = match written {
-            Ok(()) => writer.file_length.max(offset + data.len() as u64),
+            Ok(()) => writer.file_length.max(offset + size as u64),
             Err(_) => length(&self.file)?,
         };
         written

@@ -13,7 +13,7 @@ use crate::block::{Disk, SECTOR_SIZE};
 use crate::hv::memory::GuestRam;
 
 const QUEUE_SIZE: u16 = 256;
-/// Data that does not lie in one stretch of a plain file moves through a buffer of this size.
+/// Data that cannot go straight to or from a file moves through a buffer of this size.
 const PIECE_SIZE: usize = 256 * 1024;
 
 pub struct Block {
@@ -119,12 +119,13 @@ impl Block {
         if self.disk.is_read_only() {
             return Err(Refusal::Invalid);
         }
-        let mut offset = self.locate(sector, from.size())?;
-        (self.disk).write_in_place(offset, from.size(), |file, at| from.write_to(file, at))?;
+        let start = self.locate(sector, from.size())?;
+        let end = start + from.size() as u64;
+        self.disk.write_in_place(from, start)?;
         while from.size() > 0 {
+            let offset = end - from.size() as u64;
             let size = from.copy_to(&mut self.buffer);
             self.disk.write_at(&self.buffer[..size], offset)?;
-            offset += size as u64;
         }
         if write_through {
             self.disk.flush()?;

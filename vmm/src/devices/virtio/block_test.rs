@@ -116,3 +116,34 @@ fn a_request_with_no_room_for_its_status_stops_the_device() {
     driver.submit(0, &[Readable(&header(READ, 0))]);
     eventually(|| driver.get(STATUS) & NEEDS_RESET != 0);
 }
+
+#[test]
+fn a_write_that_is_partly_over_a_backing_file_lands_whole() {
+    system_tests::install_packages(&["qemu-utils"]);
+    let folder = tempfile::tempdir().unwrap();
+    let in_folder = |script: &str| {
+        let mut shell = std::process::Command::new("sh");
+        system_tests::run(
+            shell
+                .args(["-ec", &format!("cd \"$0\"; {script}")])
+                .arg(folder.path()),
+        )
+    };
+    let mut expected = vec![7; 1 << 20];
+    fs::write(folder.path().join("base.raw"), &expected).unwrap();
+    in_folder("qemu-img create -f qcow2 -F raw -b base.raw top.qcow2");
+
+    let mut driver = start(&folder.path().join("top.qcow2"));
+    // The second starts in a cluster of the image's own.
+    for (sector, sectors) in [(3, 1), (100, 700)] {
+        let data = Vec::from_iter((0..=250).cycle().take(sectors * 512));
+        assert_eq!(write(&mut driver, sector as u64, &data), OK);
+        expected[sector * 512..][..data.len()].copy_from_slice(&data);
+    }
+    assert_eq!(
+        driver.request(0, &[Readable(&header(4, 0)), Writable(1)]).0,
+        [OK]
+    );
+    in_folder("qemu-img convert -U -O raw top.qcow2 all.raw");
+    assert!(fs::read(folder.path().join("all.raw")).unwrap() == expected);
+}

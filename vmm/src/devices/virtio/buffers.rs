@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
@@ -13,6 +14,7 @@ use vm_memory::{GuestMemory, VolatileSlice};
 
 use super::BrokenQueue;
 use super::queues::Chain;
+use crate::block::Outgoing;
 use crate::hv::memory::GuestRam;
 
 /// Linux's `IOV_MAX`.
@@ -69,13 +71,8 @@ impl<'a> Buffers<'a> {
 
     pub fn fill_from(&mut self, file: &File, offset: u64) -> io::Result<()> {
         // A migration must hear of these writes, and only once they are made.
-        self.transfer(libc::preadv, file, offset, |it| {
-            it.bitmap().mark_dirty(0, it.len())
-        })
-    }
-
-    pub fn write_to(&mut self, file: &File, offset: u64) -> io::Result<()> {
-        self.transfer(libc::pwritev, file, offset, |_| {})
+        let mark = |slice: &Slice| slice.bitmap().mark_dirty(0, slice.len());
+        self.transfer(libc::preadv, file, offset..offset + self.size as u64, mark)
     }
 
     #[allow(unsafe_code, reason = "vm-memory has no vectored I/O")]
@@ -83,20 +80,18 @@ impl<'a> Buffers<'a> {
         &mut self,
         call: VectoredCall,
         file: &File,
-        mut offset: u64,
+        mut range: Range<u64>,
         after: impl Fn(&Slice),
     ) -> io::Result<()> {
-        while self.size > 0 {
+        while !range.is_empty() {
+            let mut left = usize::try_from(range.end - range.start).map_err(io::Error::other)?;
             let vectors =
-                Vec::from_iter(
-                    self.slices
-                        .iter()
-                        .take(MOST_VECTORS)
-                        .map(|slice| libc::iovec {
-                            iov_base: slice.ptr_guard_mut().as_ptr().cast(),
-                            iov_len: slice.len(),
-                        }),
-                );
+                Vec::from_iter(self.slices.iter().take(MOST_VECTORS).map_while(|slice| {
+                    let (iov_base, iov_len) =
+                        (slice.ptr_guard_mut().as_ptr().cast(), slice.len().min(left));
+                    left -= iov_len;
+                    (iov_len > 0).then_some(libc::iovec { iov_base, iov_len })
+                }));
             let count = vectors.len().try_into().map_err(io::Error::other)?;
             // SAFETY: each vector is guest memory, which stays mapped for 'a and has no Rust references.
             let done = unsafe {
@@ -104,12 +99,14 @@ impl<'a> Buffers<'a> {
                     file.as_raw_fd(),
                     vectors.as_ptr(),
                     count,
-                    offset.cast_signed(),
+                    range.start.cast_signed(),
                 )
             };
             match Errno::result(done) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok(done) => offset += self.consume(done.cast_unsigned(), |it, _| after(it)) as u64,
+                Ok(done) => {
+                    range.start += self.consume(done.cast_unsigned(), |it, _| after(it)) as u64
+                }
                 Err(Errno::EINTR) => {}
                 Err(cause) => return Err(cause.into()),
             }
@@ -134,5 +131,15 @@ impl<'a> Buffers<'a> {
         }
         self.size -= done;
         done
+    }
+}
+
+impl Outgoing for Buffers<'_> {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn write_to(&mut self, file: &File, offset: u64, size: usize) -> io::Result<()> {
+        self.transfer(libc::pwritev, file, offset..offset + size as u64, |_| {})
     }
 }
