@@ -144,6 +144,6 @@ fn a_write_that_is_partly_over_a_backing_file_lands_whole() {
         driver.request(0, &[Readable(&header(4, 0)), Writable(1)]).0,
         [OK]
     );
-    in_folder("qemu-img convert -U -O raw top.qcow2 all.raw");
+    in_folder("cp top.qcow2 unlocked.qcow2; qemu-img convert -O raw unlocked.qcow2 all.raw");
     assert!(fs::read(folder.path().join("all.raw")).unwrap() == expected);
 }
