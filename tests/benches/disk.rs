@@ -47,6 +47,12 @@ const SINCE_INIT: &str = "\
 init=$(systemctl show --value -p UserspaceTimestampMonotonic); read -r now _ </proc/uptime
 echo since_init=$((${now%.*}${now#*.} * 10 - init / 1000))";
 
+/// The meter takes in all of the host's work, so the system must leave its disks alone. udev would
+/// read each one that dd has written, and the checks' output would reach the root at any time.
+const QUIETEN: &str = "\
+udevadm control --stop-exec-queue; touch /.out /run/out; mount --bind /run/out /.out
+dd if=/dev/vdc of=/dev/null count=1 status=none; probe shell true >/dev/null; sync";
+
 /// The lab skips time while it waits for one of this machine's files, so all are first copied to
 /// memory, which `touch` does in the lab's overlay.
 const FUNCTIONS: &str = r#"
@@ -80,7 +86,7 @@ stock() {
 "#;
 
 fn measure(firmware: &str, files: &str, image: &str) -> Results {
-    let mut guest = Guest::on_disk().then(SINCE_INIT);
+    let mut guest = Guest::on_disk().then(SINCE_INIT).then(QUIETEN);
     for (format, disk) in FORMATS {
         for (name, operands, count) in REQUESTS {
             let dd = format!(

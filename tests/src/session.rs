@@ -162,10 +162,12 @@ impl Session {
         static REAL_HOST: Mutex<()> = Mutex::new(());
         let (out, job) = (self.folder.join("out"), self.input("job.sh"));
         // Files are read beforehand too, or the same leap would look like a hang to a guest.
+        // `touch` copies a file into the lab's memory.
         let prologue = format!(
             "OUT=$1 IN={:?}\nscratch=$(mktemp -d)\ntrap 'rm -rf \"$scratch\"' EXIT\ncd \"$scratch\"\n\
              mkdir bin; cp {:?} bin/pmcvm; chmod 755 . bin; PATH=$scratch/bin:$PATH\n\
              bare=$scratch/bare-metal; pmcvm selftest --save-guest \"$bare\"\n\
+             touch -c \"$IN\"/*.script\n\
              cat $(ldd bin/pmcvm | grep -o '/[^ ]*') \"$IN\"/*.img >/dev/null 2>&1\n",
             self.folder.join("in"),
             *PMCVM,
