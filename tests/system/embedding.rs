@@ -2,6 +2,7 @@
 
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::SystemTime;
 
 use system_tests::{Guest, Output, Results, Session, root, run};
 
@@ -55,9 +56,15 @@ fn a_program_can_use_rdpmc_under_the_example() {
 #[test]
 #[ignore = "slow: it builds both crates from their packages"]
 fn both_crates_package_without_a_warning() {
-    let package = "package --locked --allow-dirty -p vpmc -p vpmc-kvm --target-dir target/packages";
+    // Cargo caches the first crate by this folder and its version, and would test the second
+    // against an earlier run's.
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
+    let folder = root().join(format!("target/packages-{now}"));
+    let package = "package --locked --allow-dirty -p vpmc -p vpmc-kvm --target-dir";
     let mut cargo = Command::new(env!("CARGO"));
-    let output = (cargo.args(package.split(' ')).current_dir(root()).output()).unwrap();
+    cargo.args(package.split(' ')).arg(&folder);
+    let output = cargo.current_dir(root()).output().unwrap();
+    _ = std::fs::remove_dir_all(folder);
     let log = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && !log.contains("warning"), "{log}");
 }
