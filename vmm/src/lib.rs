@@ -19,6 +19,7 @@ mod launch;
 mod machine;
 mod migration;
 mod monitor;
+mod network;
 mod profiler;
 mod selftest;
 mod share;

@@ -10,7 +10,7 @@ use proc_macro2::{TokenStream, TokenTree};
 const LAYERS: &[&[&str]] = &[
     &["base"],
     &["hv"],
-    &["block", "share"],
+    &["block", "network", "share"],
     &["devices"],
     &["boot"],
     &["machine"],

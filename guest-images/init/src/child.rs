@@ -4,17 +4,17 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 
-use pmcvm_protocol::job::{Command, StreamKind, Terminal, WindowSize};
+use pmcvm_protocol::command::{Command, StreamKind, Terminal, WindowSize};
 
 use crate::failure::{Context, Result};
 use crate::sys::{self, Errno, Fd, O_NOCTTY, O_RDWR, Request};
 
-const COULD_NOT_START: u8 = 125;
+pub const COULD_NOT_START: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
-/// The running command, and the init's ends of its streams. None of them blocks.
+/// The running command, and the keeper's ends of its streams. None of them blocks.
 pub struct Child {
     pub id: usize,
     pub input: Option<Fd>,
@@ -42,6 +42,9 @@ pub fn spawn(command: &Command, output_file: Option<Fd>) -> Result<Child> {
                 file.duplicate().map(direct)
             }
             (StreamKind::Null, ..) => Fd::open(c"/dev/null", O_RDWR).map(direct),
+            (StreamKind::Socket, ..) => {
+                Fd::socket_pair().and_then(|(ours, theirs)| relayed(ours, theirs, command))
+            }
             _ if is_input => Fd::pipe().and_then(|(theirs, ours)| relayed(ours, theirs, command)),
             _ => Fd::pipe().and_then(|(ours, theirs)| relayed(ours, theirs, command)),
         };
@@ -51,7 +54,6 @@ pub fn spawn(command: &Command, output_file: Option<Fd>) -> Result<Child> {
     let output = connect(command.output, false, output_file.as_ref())?;
     let error = connect(command.error, false, Some(&output.theirs))?;
 
-    sys::block_only(Some(sys::SIGCHLD));
     let id = sys::fork().context("start", c"the command")?;
     if id == 0 {
         let streams = [&input.theirs, &output.theirs, &error.theirs];
@@ -81,8 +83,7 @@ pub fn resize(terminal: &Fd, size: &WindowSize) -> sys::Result {
 fn open_terminal(wanted: &Terminal) -> sys::Result<(Fd, Fd)> {
     let ours = Fd::open(c"/dev/ptmx", O_RDWR | O_NOCTTY)?;
     ours.control(Request::LockTerminalPeer, &[0])?;
-    // The first of a newly mounted devpts.
-    let theirs = Fd::open(c"/dev/pts/0", O_RDWR | O_NOCTTY)?;
+    let theirs = ours.terminal_peer()?;
     theirs.control(Request::SetTerminalModes, &wanted.modes)?;
     resize(&ours, &wanted.size)?;
     Ok((ours, theirs))
@@ -106,7 +107,7 @@ fn inherit(command: &Command, streams: [&Fd; 3], controlling: Option<&Fd>) -> Re
     for (number, stream) in streams.into_iter().enumerate() {
         stream.install_as(number).context("connect", c"a stream")?;
     }
-    sys::block_only(None);
+    sys::block_signals(false);
     sys::start_session().context("start", c"a session")?;
     if let Some(terminal) = controlling {
         let taken = terminal.control(Request::TakeTerminal, &[]);
@@ -119,7 +120,7 @@ fn inherit(command: &Command, streams: [&Fd; 3], controlling: Option<&Fd>) -> Re
     sys::set_umask(command.umask);
     sys::change_directory(&command.directory).context("enter", &command.directory)?;
     sys::become_user(command.user, command.group, &command.other_groups)
-        .context("become", c"the calling user")
+        .context("become", c"the command's user")
 }
 
 /// Looks for the program as a shell does. Returns the status for one that could not be started.

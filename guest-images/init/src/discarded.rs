@@ -1,17 +1,19 @@
-//! Finds the files that the command wrote and that are about to be thrown away.
+//! Finds the files that the command wrote and that are only in the guest's memory.
 
 use alloc::vec::Vec;
 use core::ffi::CStr;
+use core::time::Duration;
 
-use pmcvm_protocol::job::Command;
+use pmcvm_protocol::command::Command;
 
+use crate::host_files::Files;
 use crate::sys::Fd;
 
 /// So many are named in the working directory, and so many outside it.
 const MOST_FILES: usize = 10;
 const LONGEST_PATH: usize = 1024;
 /// Caches, of which `.debug` is perf's, and what shells and pagers remember.
-const UNREPORTED_NAMES: [&[u8]; 8] = [
+pub const UNREPORTED_NAMES: [&[u8]; 8] = [
     b".cache",
     b".ccache",
     b".debug",
@@ -22,30 +24,32 @@ const UNREPORTED_NAMES: [&[u8]; 8] = [
     b".viminfo",
 ];
 
-/// The layers that hold those files, each with the path that it lies over, which has no final slash.
-pub struct Scratch(pub Vec<(&'static [u8], Fd)>);
-
 struct Search<'a> {
     command: &'a Command,
+    since: Duration,
     path: Vec<u8>,
     /// Outside the working directory, and in it.
     counts: [usize; 2],
     found: &'a mut dyn FnMut(&[u8]),
 }
 
-impl Scratch {
-    pub fn name_some(&self, command: &Command, found: &mut dyn FnMut(&[u8])) {
-        let mut search = Search {
-            command,
-            path: Vec::with_capacity(2 * LONGEST_PATH),
-            counts: [0; 2],
-            found,
-        };
-        for (path, layer) in &self.0 {
-            search.path.clear();
-            search.path.extend_from_slice(path);
-            search.walk(layer);
-        }
+/// Leaves out those that have not changed `since` then.
+pub fn name_some(files: &Files, command: &Command, since: Duration, found: &mut dyn FnMut(&[u8])) {
+    let mut search = Search {
+        command,
+        since,
+        path: Vec::with_capacity(2 * LONGEST_PATH),
+        counts: [0; 2],
+        found,
+    };
+    for overlay in files.shares.iter().filter_map(|it| it.overlay.as_ref()) {
+        search.path.clear();
+        search.path.extend_from_slice(overlay.prefix());
+        // Every keeper has this descriptor, and so would share a position in it.
+        _ = overlay
+            .upper
+            .open_directory(c".")
+            .map(|it| search.walk(&it));
     }
 }
 
@@ -74,33 +78,28 @@ impl Search<'_> {
         const FILE: u8 = 8;
         const LINK: u8 = 10;
 
-        let mut buffer = [0; 2048];
-        while let Ok(count @ 1..) = directory.read_entries(&mut buffer) {
-            let mut records = &buffer[..count];
-            while !records.is_empty() {
-                let length = u16::from_le_bytes([records[16], records[17]]);
-                let kind = records[18];
-                let name = CStr::from_bytes_until_nul(&records[19..]).unwrap_or_default();
-                records = &records[length.into()..];
-
-                let parent_length = self.path.len();
-                self.path.push(b'/');
-                self.path.extend_from_slice(name.to_bytes());
-                match kind {
-                    _ if matches!(name.to_bytes(), b"." | b"..") || !self.is_worth_a_look(name) => {
-                    }
-                    FILE | LINK => self.name_it(),
-                    DIRECTORY if self.path.len() >= LONGEST_PATH => self.name_it(),
-                    DIRECTORY => {
-                        _ = directory
-                            .open_directory(name)
-                            .map(|inner| self.walk(&inner))
-                    }
-                    _ => {}
+        directory.list(|name, kind| {
+            let since = self.since;
+            let is_new = || {
+                directory
+                    .status_at(name, false)
+                    .is_ok_and(|it| it.changed >= since)
+            };
+            let parent_length = self.path.len();
+            self.path.push(b'/');
+            self.path.extend_from_slice(name.to_bytes());
+            match kind {
+                _ if !self.is_worth_a_look(name) => {}
+                DIRECTORY if self.path.len() < LONGEST_PATH => {
+                    _ = directory
+                        .open_directory(name)
+                        .map(|inner| self.walk(&inner));
                 }
-                self.path.truncate(parent_length);
+                FILE | LINK | DIRECTORY if since.is_zero() || is_new() => self.name_it(),
+                _ => {}
             }
-        }
+            self.path.truncate(parent_length);
+        });
     }
 
     fn name_it(&mut self) {

@@ -52,7 +52,7 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
 }
 
 /// Hands out a zeroed region from its start, and takes back only the latest block. That is enough
-/// because the relay, which may run for days, reuses its buffers.
+/// because the loops that may run for days reuse their buffers, and each command has its own process.
 struct Heap {
     used: AtomicUsize,
 }

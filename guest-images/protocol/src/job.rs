@@ -12,7 +12,8 @@ pub const JOB_PATH: &CStr = c"/job";
 pub const ROOT_TAG: &CStr = c"root";
 /// The virtio-fs tag of what the guest sees of the host's `/run`.
 pub const RUN_TAG: &CStr = c"run";
-/// The virtio-fs tag of the share for [`StreamKind::File`], and the name of its one file.
+/// The virtio-fs tag of the share that has a file for each command whose output is one. The file's
+/// name is the command's number.
 pub const OUTPUT_TAG: &CStr = c"stdout";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,75 +27,37 @@ pub struct Job {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Task {
-    Run(Command),
+    Serve(HostFiles),
     Boot(RootDisk),
 }
 
 wire_struct! {
-    /// A command on the host's files, with what it inherits from its caller.
-    Command {
-        arguments: Vec<CString>,
-        environment: Vec<CString>,
-        directory: CString,
+    /// A guest that takes commands, and runs them on the host's files.
+    HostFiles {
+        /// Who owns the disks and the kernel's tracing files.
         user: u32,
         group: u32,
-        other_groups: Vec<u32>,
-        umask: u32,
-        limits: Vec<Limit>,
         host_name: CString,
         writable: Vec<Share>,
         /// Whether there is a share for [`RUN_TAG`].
         has_run: bool,
+        /// Whether there is a share for [`OUTPUT_TAG`].
+        has_outputs: bool,
         /// The folder with the kernel's modules, if they are not installed.
         modules: Option<CString>,
-        /// Folders in which a file that is thrown away is not worth a warning.
-        unreported: Vec<CString>,
-        /// Block devices that the user may open.
         disks: Vec<CString>,
-        input: StreamKind,
-        output: StreamKind,
-        error: StreamKind,
-        terminal: Option<Terminal>,
-    }
-}
-
-/// What a standard stream is in the guest. Programs look: `perf record` writes its data to a standard
-/// output that is a pipe, and `perf report` reads it from a standard input that is one.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum StreamKind {
-    #[default]
-    Pipe,
-    Terminal,
-    Null,
-    /// For the output only: a regular file, whose writes bypass the channel.
-    File,
-    /// For the error stream only, which so keeps its place in the output.
-    SameAsOutput,
-}
-
-impl Wire for StreamKind {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.push(*self as u8);
-    }
-
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        let kinds = [
-            Self::Pipe,
-            Self::Terminal,
-            Self::Null,
-            Self::File,
-            Self::SameAsOutput,
-        ];
-        kinds.get(usize::from(u8::take(input)?)).copied()
+        network: Option<Network>,
     }
 }
 
 wire_struct! {
-    /// The arguments of `setrlimit`.
-    Limit {
-        resource: u32,
-        soft: u64,
-        hard: u64,
+    /// The settings of the guest's one network card.
+    Network {
+        address: u32,
+        netmask: u32,
+        gateway: u32,
+        /// The contents of `/etc/resolv.conf`.
+        resolvers: Vec<u8>,
     }
 }
 
@@ -103,24 +66,6 @@ wire_struct! {
     Share {
         tag: CString,
         path: CString,
-    }
-}
-
-wire_struct! {
-    Terminal {
-        /// It gets the keys as they are typed, and is the command's controlling terminal.
-        interactive: bool,
-        size: WindowSize,
-        /// The kernel's `struct termios`.
-        modes: Vec<u8>,
-    }
-}
-
-wire_struct! {
-    #[derive(Copy)]
-    WindowSize {
-        rows: u16,
-        columns: u16,
     }
 }
 
@@ -141,9 +86,9 @@ impl Job {
         let mut out = Vec::new();
         self.release.put(&mut out);
         self.modules.put(&mut out);
-        matches!(self.task, Task::Run(_)).put(&mut out);
+        matches!(self.task, Task::Serve(_)).put(&mut out);
         match &self.task {
-            Task::Run(command) => command.put(&mut out),
+            Task::Serve(files) => files.put(&mut out),
             Task::Boot(disk) => disk.put(&mut out),
         }
         out
@@ -153,7 +98,7 @@ impl Job {
         let input = &mut bytes;
         let (release, modules) = (Wire::take(input)?, Wire::take(input)?);
         let task = if bool::take(input)? {
-            Task::Run(Wire::take(input)?)
+            Task::Serve(Wire::take(input)?)
         } else {
             Task::Boot(Wire::take(input)?)
         };

@@ -1,7 +1,8 @@
 use super::*;
+use crate::command::{Command, StreamKind, Terminal};
 
 #[test]
-fn a_job_arrives_byte_for_byte_or_not_at_all() {
+fn a_command_arrives_byte_for_byte_or_not_at_all() {
     let command = Command {
         arguments: vec![c"".into(), c"a b\n\xff'".into()],
         other_groups: vec![4, u32::MAX],
@@ -15,11 +16,24 @@ fn a_job_arrives_byte_for_byte_or_not_at_all() {
         }),
         ..Command::default()
     };
+    let bytes = command.encode();
+    assert_eq!(Command::decode(&bytes), Some(command));
+    assert!((0..bytes.len()).all(|cut| Command::decode(&bytes[..cut]).is_none()));
+    assert_eq!(Command::decode(&Command::default().encode()), None);
+}
+
+#[test]
+fn a_job_arrives_byte_for_byte_or_not_at_all() {
+    let files = HostFiles {
+        disks: vec![c"/dev/vda".into()],
+        network: Some(Network::default()),
+        ..HostFiles::default()
+    };
     let disk = RootDisk {
         device: Some(c"/dev/vda2".into()),
         ..RootDisk::default()
     };
-    for task in [Task::Run(command), Task::Boot(disk)] {
+    for task in [Task::Serve(files), Task::Boot(disk)] {
         let modules = vec![c"/overlay.ko".into()];
         let release = c"6.1".into();
         let job = Job {

@@ -27,6 +27,12 @@ pub enum ExitReason {
     Signalled(i32),
 }
 
+impl ExitReason {
+    /// Our exit status when pmcvm itself, or its guest, has failed.
+    pub const FAILED: u8 = 125;
+    pub const TIMED_OUT: u8 = 124;
+}
+
 #[derive(Clone)]
 pub struct ExitHandle(Arc<Shared>);
 

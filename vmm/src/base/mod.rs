@@ -9,6 +9,7 @@ pub mod json_lines;
 pub mod logging;
 pub mod rlimits;
 pub mod sandbox;
+pub mod signals;
 mod sync;
 pub mod text;
 pub mod vmware;
@@ -23,3 +24,14 @@ pub use sync::{lock, shared};
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Incompatible(pub String);
+
+/// The first call changes it for a moment, so no other thread may be creating files then.
+pub fn umask() -> u32 {
+    use nix::sys::stat::{Mode, umask};
+    static MASK: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
+    *MASK.get_or_init(|| {
+        let mask = umask(Mode::from_bits_truncate(0o077));
+        umask(mask);
+        mask.bits()
+    })
+}

@@ -57,6 +57,8 @@ struct Common {
     #[arg(long = "allow", value_name = "DIR")]
     allowed: Vec<PathBuf>,
     #[command(flatten)]
+    network: super::network::Args,
+    #[command(flatten)]
     launch: launch::Args,
 }
 
@@ -84,6 +86,7 @@ impl Common {
             name: self.name.clone(),
             allowed: Allowed::new(&self.allowed)?,
             trust_disks,
+            network: self.network.terms()?,
         };
         Ok((self.launch.options(), admission))
     }

@@ -5,17 +5,20 @@ mod check;
 mod config;
 mod describe;
 mod events;
+mod exec;
 mod generate;
 mod host;
 mod incoming;
 mod launch;
 mod migrate;
+mod network;
 mod profile;
 mod report;
 mod run;
 mod selftest;
 mod settings;
 mod snapshot;
+mod start;
 mod stat;
 mod target;
 mod tax;
@@ -35,12 +38,12 @@ use comfy_table::{Table, presets};
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
 
+use crate::base::ExitReason;
 use crate::base::text::printable;
 use crate::monitor::Request;
 
 /// Verbs that pass on a guest command's status, and so need a failure status that is out of its way.
-const GUEST_STATUS_VERBS: [&str; 4] = ["run", "restore", "receive", "tax"];
-const GUEST_VERB_FAILURE: u8 = 125;
+const GUEST_STATUS_VERBS: [&str; 7] = ["run", "start", "exec", "wait", "restore", "receive", "tax"];
 /// The command worked, and its answer is no.
 const NEGATIVE: u8 = 1;
 const FAILURE: u8 = 2;
@@ -48,6 +51,7 @@ const FAILURE: u8 = 2;
 const EXAMPLES: &str = "\
 Examples:
   pmcvm run -- perf stat ./app                     Count a command in a guest
+  pmcvm start dev && pmcvm exec dev -- ./app       Keep a VM for many commands
   pmcvm run --kernel bzImage --initrd initrd.img   Boot a guest with counters
   pmcvm tax -- ./app                               Show what virtualisation costs it
   pmcvm config vm.vmx                              Show the settings in effect
@@ -64,6 +68,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Verb {
     Run(Box<run::Args>),
+    Start(Box<start::Args>),
+    Exec(exec::Args),
     Config(config::Args),
     Host(host::Args),
     Check(check::Args),
@@ -74,6 +80,12 @@ enum Verb {
     Pause(vms::Named),
     /// Let a paused VM go on
     Resume(vms::Named),
+    /// Attach to a VM's serial console; Ctrl-A d detaches
+    Console(vms::Named),
+    /// Ask a guest to power off, and wait until it has
+    Shutdown(vms::Shutdown),
+    /// Wait for a detached VM to end, and exit with its status
+    Wait(vms::Named),
     /// End a VM at once, as if its power were cut
     Stop(vms::Named),
     Snapshot(snapshot::Args),
@@ -93,6 +105,11 @@ impl Verb {
     fn execute(self) -> Result<ExitCode> {
         match self {
             Self::Run(args) => run::execute(&args),
+            Self::Start(args) => start::execute(&args),
+            Self::Exec(args) => exec::execute(&args),
+            Self::Console(args) => vms::console(&args),
+            Self::Shutdown(args) => vms::shut_down(&args),
+            Self::Wait(args) => vms::wait(&args),
             Self::Config(args) => config::execute(&args),
             Self::Selftest(args) => selftest::execute(&args),
             Self::Events(args) => events::execute(&args),
@@ -119,7 +136,7 @@ impl Verb {
 /// Runs the verb on the command line and reports its failure, if any.
 pub fn main() -> ExitCode {
     let failure = match env::args_os().nth(1) {
-        Some(verb) if GUEST_STATUS_VERBS.iter().any(|name| verb == *name) => GUEST_VERB_FAILURE,
+        Some(verb) if GUEST_STATUS_VERBS.iter().any(|name| verb == *name) => ExitReason::FAILED,
         _ => FAILURE,
     };
     let fail = |error: anyhow::Error| {
@@ -155,8 +172,10 @@ fn explain_usage(usage: &clap::Error) {
     };
     let verb = env::args_os().nth(1).unwrap_or_default();
     let lacks_dashes = env::args_os().all(|argument| argument != "--");
-    if (verb == "run" || verb == "tax") && lacks_dashes && usage.kind() == UnknownArgument {
-        let verb = verb.display();
+    let example = [("run", "run"), ("tax", "tax"), ("exec", "exec NAME")]
+        .into_iter()
+        .find(|it| verb == it.0);
+    if let Some((_, verb)) = example.filter(|_| lacks_dashes && usage.kind() == UnknownArgument) {
         log::error!("a command and its arguments come after `--`, as in `pmcvm {verb} -- ls -l`");
     }
     let cause = text.split("\n\n").next().unwrap_or_default();

@@ -72,9 +72,11 @@ pub struct SettingsArgs {
     /// Turn counters on, and say whether they count the hypervisor: hybrid, guest or vcpu
     #[arg(long, value_name = "MODE")]
     freeze_mode: Option<FreezeMode>,
+    #[command(flatten)]
+    network: super::network::Args,
     /// The VM's name
     #[arg(long)]
-    name: Option<String>,
+    pub name: Option<String>,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -114,7 +116,16 @@ impl SettingsArgs {
         if !self.disks.is_empty() {
             sources.replace_disks(&self.disks);
         }
+        let network = self.network.terms()?;
+        if let Some(is_connected) = network.is_connected {
+            sources.set(
+                "--net",
+                key::NETWORK,
+                if is_connected { "user" } else { "none" },
+            );
+        }
         let mut config = Config::new(&sources)?;
+        config.network = config.network.map(|_| network.published);
         let given = |path: &Option<PathBuf>| path.clone().filter(|it| !it.as_os_str().is_empty());
         config.kernel = given(&self.kernel).or(config.kernel);
         config.initrd = given(&self.initrd).or(config.initrd);

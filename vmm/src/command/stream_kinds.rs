@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use nix::sys::termios::{self, InputFlags, LocalFlags, OutputFlags, SpecialCharacterIndices};
 use nix::unistd;
-use pmcvm_protocol::job::{Command, StreamKind, Terminal, WindowSize};
+use pmcvm_protocol::command::{Command, StreamKind, Terminal, WindowSize};
 
 use super::streams::Streams;
 

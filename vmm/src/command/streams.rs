@@ -1,24 +1,28 @@
-//! The host's end of a command's channel.
+//! The caller's end of a command's messages.
 //!
 //! Our standard streams are shared with other processes and must stay blocking, so each direction has
-//! a thread. A third writes to the channel, so that nobody else waits for a guest that has hung.
+//! a thread.
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use anyhow::{Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use pmcvm_protocol::message::{INPUT_WINDOW, Inbox, MAX_PAYLOAD, Message, Stream, ToGuest, ToHost};
+use pmcvm_protocol::frame::{HEADER, Inbox, MAX_PAYLOAD};
+use pmcvm_protocol::message::{INPUT_WINDOW, OUTPUT_WINDOW, Stream, ToGuest, ToHost};
 
-/// More than our own init names.
-const MOST_DISCARDS: usize = 32;
+use super::outbox::Outbox;
+use super::storage::Findings;
+use super::stream_kinds::window_size;
+
+/// Of each kind. It is more than our own init names.
+const MOST_NAMED: usize = 256;
 
 pub struct Streams {
     /// With none, the command's input is empty.
@@ -34,40 +38,30 @@ pub struct Report {
     pub out_of_memory: bool,
     /// Why some of its output could not be written.
     pub output_lost: Option<String>,
-    /// The first few of the files that were thrown away.
+    /// The first few of the files that it wrote only in the guest's memory.
     pub discarded: Vec<PathBuf>,
+    /// Files that the host has changed, and of which the guest keeps its own version.
+    pub stale: Vec<PathBuf>,
+    pub findings: Findings,
 }
 
-/// Sends messages to the guest, and never blocks.
-#[derive(Clone)]
-pub struct Outbox(Sender<Vec<u8>>);
-
-impl Outbox {
-    pub fn new(channel: &UnixStream) -> io::Result<Self> {
-        let mut channel = channel.try_clone()?;
-        let (frames, queue) = mpsc::channel::<Vec<u8>>();
-        let write_all = move || queue.iter().try_for_each(|frame| channel.write_all(&frame));
-        thread::Builder::new()
-            .name("to-guest".into())
-            .spawn(write_all)?;
-        Ok(Self(frames))
-    }
-
-    pub fn send(&self, message: ToGuest) {
-        let mut frame = Vec::new();
-        message.encode(&mut frame);
-        // The guest may have gone, which its owner learns in other ways.
-        _ = self.0.send(frame);
+/// Returns false at the end of the stream, which is a reset if its peer leaves input unread.
+pub fn fill(inbox: &mut Inbox, source: &mut impl Read) -> bool {
+    loop {
+        match inbox.fill(|space| source.read(space)) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            count => return matches!(count, Ok(1..)),
+        }
     }
 }
 
-/// Carries the streams until the command ends, or, giving `None`, until the channel closes first.
-/// Nothing is read from the input before `on_start` has returned.
+/// Carries the streams until the command ends, or, giving `None`, until the link closes first.
+/// The command starts, and input is read, only once `on_start` has returned true.
 pub fn relay(
-    mut channel: UnixStream,
+    mut link: impl Read,
     outbox: &Outbox,
     streams: Streams,
-    on_start: impl FnOnce(),
+    on_start: impl FnOnce() -> bool,
 ) -> Result<Option<Report>> {
     let (credit, credits) = mpsc::sync_channel(INPUT_WINDOW / MAX_PAYLOAD + 2);
     let input_outbox = outbox.clone();
@@ -77,18 +71,16 @@ pub fn relay(
     let mut sinks = [Some(streams.output), Some(streams.error)];
     let (mut inbox, mut report, mut on_start) =
         (Inbox::default(), Report::default(), Some(on_start));
-    // The device closes its end with a reset if it leaves input unread.
-    while inbox
-        .fill(|space| patiently(&mut channel, PollFlags::POLLIN, |it| it.read(space)))
-        .unwrap_or(0)
-        > 0
-    {
+    let (mut output_taken, mut has_ended) = (0, false);
+    while fill(&mut inbox, &mut link) {
         let garbled = |_| anyhow!("something in the guest wrote nonsense to the command's channel");
         while let Some(message) = inbox.take().map_err(garbled)? {
             match message {
                 ToHost::Started => {
-                    if let Some(on_start) = on_start.take() {
-                        on_start();
+                    if on_start.take().is_some_and(|on_start| on_start()) {
+                        outbox.send(ToGuest::Go);
+                        // The terminal may have changed during the boot.
+                        _ = window_size().map(|size| outbox.send(ToGuest::Resize(size)));
                         _ = credit.try_send(INPUT_WINDOW);
                     }
                 }
@@ -107,17 +99,45 @@ pub fn relay(
                             report.output_lost = Some(format!("standard {name}: {error}"));
                         }
                     }
+                    output_taken += HEADER + data.len();
+                    if output_taken >= OUTPUT_WINDOW / 4 {
+                        outbox.send(ToGuest::OutputTaken(std::mem::take(&mut output_taken)));
+                    }
                 }
-                ToHost::OutOfMemory => report.out_of_memory = true,
-                ToHost::Discarded(path) if report.discarded.len() < MOST_DISCARDS => {
-                    report.discarded.push(OsStr::from_bytes(path).into());
+                ToHost::Ended(status) if !has_ended => {
+                    (report.status, has_ended) = (status, true);
+                    // The VM answers that with its findings, and closes the link.
+                    outbox.close();
                 }
-                ToHost::Discarded(_) => {}
-                ToHost::Ended(status) => return Ok(Some(Report { status, ..report })),
+                ToHost::Notice(level, text) => {
+                    let level = log::Level::iter().find(|it| *it as usize == usize::from(level));
+                    log::log!(
+                        level.unwrap_or(log::Level::Warn),
+                        "{}",
+                        String::from_utf8_lossy(text)
+                    );
+                }
+                other => report.note(other),
             }
         }
     }
-    Ok(None)
+    Ok(has_ended.then_some(report))
+}
+
+impl Report {
+    fn note(&mut self, message: ToHost) {
+        fn add<T>(list: &mut Vec<T>, item: impl Into<T>) {
+            list.extend((list.len() < MOST_NAMED).then(|| item.into()));
+        }
+        match message {
+            ToHost::OutOfMemory => self.out_of_memory = true,
+            ToHost::Discarded(path) => add(&mut self.discarded, OsStr::from_bytes(path)),
+            ToHost::Stale(path) => add(&mut self.stale, OsStr::from_bytes(path)),
+            ToHost::Hidden(path) => add(&mut self.findings.hidden, OsStr::from_bytes(path)),
+            ToHost::Lost(text) => add(&mut self.findings.lost, String::from_utf8_lossy(text)),
+            _ => {}
+        }
+    }
 }
 
 /// Sends no more input than the guest has given credit for.
@@ -142,7 +162,8 @@ fn feed(mut input: Option<File>, outbox: &Outbox, credits: &Receiver<usize>) {
                 if let Some(Err(error)) = ended {
                     log::warn!("cannot read standard input, so the command's ends here: {error}");
                 }
-                return outbox.send(ToGuest::InputEnded);
+                outbox.send(ToGuest::InputEnded);
+                return;
             }
         }
     }

@@ -1,6 +1,9 @@
 use std::io::Seek;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::thread::JoinHandle;
+
+use pmcvm_protocol::frame::Message;
 
 use super::*;
 
@@ -14,13 +17,13 @@ struct Guest {
 impl Guest {
     fn start(input: Option<File>, output: File, error: File) -> Self {
         let (channel, host_end) = UnixStream::pair().unwrap();
-        let outbox = Outbox::new(&host_end).unwrap();
+        let (outbox, _) = Outbox::new(&host_end).unwrap();
         let streams = Streams {
             input,
             output,
             error,
         };
-        let host = thread::spawn(move || relay(host_end, &outbox, streams, || ()));
+        let host = thread::spawn(move || relay(host_end, &outbox, streams, || true));
         let inbox = Inbox::default();
         let mut guest = Self {
             channel,
@@ -28,12 +31,13 @@ impl Guest {
             host,
         };
         guest.say(ToHost::Started);
+        guest.listen_until(|message| message == ToGuest::Go);
         guest
     }
 
     fn say(&mut self, message: ToHost) {
         let mut frame = Vec::new();
-        message.encode(&mut frame);
+        message.encode(0, &mut frame);
         self.channel.write_all(&frame).unwrap();
     }
 
@@ -53,6 +57,7 @@ impl Guest {
 
     fn end(mut self, status: u8) -> Report {
         self.say(ToHost::Ended(status));
+        self.channel.shutdown(std::net::Shutdown::Write).unwrap();
         self.host.join().unwrap().unwrap().unwrap()
     }
 }
@@ -69,12 +74,12 @@ fn streams_stay_apart_and_the_ending_is_reported() {
     guest.listen_until(|message| message == ToGuest::InputEnded);
     guest.say(ToHost::Data(Stream::Output, b"out"));
     guest.say(ToHost::Data(Stream::Error, b"err"));
-    for _ in 0..2 * MOST_DISCARDS {
+    for _ in 0..2 * MOST_NAMED {
         guest.say(ToHost::Discarded(b"/a"));
     }
     let report = guest.end(7);
     assert_eq!(report.status, 7);
-    assert_eq!(report.discarded, vec![PathBuf::from("/a"); MOST_DISCARDS]);
+    assert_eq!(report.discarded, vec![PathBuf::from("/a"); MOST_NAMED]);
     let written = sinks.map(|mut sink| {
         sink.rewind()
             .and_then(|()| io::read_to_string(sink))
@@ -91,10 +96,11 @@ fn input_is_read_no_faster_than_the_command_takes_it() {
     let mut received = 0;
     for allowed in [INPUT_WINDOW, INPUT_WINDOW + MAX_PAYLOAD] {
         guest.listen_until(|message| {
-            let ToGuest::Input(data) = message else {
-                panic!("{message:?}")
-            };
-            received += data.len();
+            match message {
+                ToGuest::Input(data) => received += data.len(),
+                ToGuest::Resize(_) => {}
+                _ => panic!("{message:?}"),
+            }
             received >= allowed
         });
         assert_eq!(input.stream_position().unwrap(), allowed as u64);

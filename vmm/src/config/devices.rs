@@ -270,12 +270,12 @@ fn cd_image(sources: &Sources, slot: &str) -> Option<PathBuf> {
         .filter(|_| is_image && !matches!(is_connected, Ok(Some(false))))
 }
 
-/// Whether a user would notice that this device is absent.
+/// Whether a user would notice that this device is absent, and has no other warning of it.
 fn is_missed(sources: &Sources, device: &str) -> bool {
     let is_plumbing = controller(device).is_some() || device.starts_with("pcibridge");
     let is_on_usb = device.starts_with("usb") && device.contains(':');
     let is_console = device == "serial0" && hint(sources, device, "fileType").is_empty();
-    !(is_plumbing || is_on_usb || is_console)
+    !(is_plumbing || is_on_usb || is_console || device == "ethernet0")
 }
 
 fn image_in(sources: &Sources, slot: &str) -> Result<Option<PathBuf>> {

@@ -21,6 +21,7 @@ pub const BOOT_ARGS: &str = "boot.args";
 pub const BOOT_FROM: &str = "boot.from";
 pub const FIRMWARE: &str = "firmware";
 pub const TRANSPORT: &str = "virtio.transport";
+pub const NETWORK: &str = "ethernet0.backend";
 
 pub(super) const VPMC: [&str; 9] = [
     ENABLE,
@@ -33,7 +34,7 @@ pub(super) const VPMC: [&str; 9] = [
     STRICT,
     BASELINE,
 ];
-const MACHINE: [&str; 12] = [
+const MACHINE: [&str; 13] = [
     NAME,
     MEMORY,
     VCPUS,
@@ -46,6 +47,7 @@ const MACHINE: [&str; 12] = [
     BOOT_FROM,
     FIRMWARE,
     TRANSPORT,
+    NETWORK,
 ];
 
 pub(super) fn is_ours(key: &str) -> bool {

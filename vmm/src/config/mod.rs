@@ -5,6 +5,7 @@ mod devices;
 mod events;
 mod hazards;
 pub mod key;
+pub mod network;
 mod sources;
 mod values;
 mod vmx;
@@ -22,6 +23,7 @@ pub use sources::Sources;
 pub use values::{cpu_list, spell_cpu_list};
 
 use crate::machine::{MEMORY_MIB, VCPUS};
+use crate::network::PublishedPort;
 
 const DEFAULT_MEMORY_MIB: u64 = 512;
 /// The first of VMware's virtual hardware versions to have counters.
@@ -45,6 +47,8 @@ pub struct Config {
     pub cd_images: Vec<CdImage>,
     /// The folders, besides its own, in which a disk may have its backing files.
     pub allowed: Vec<PathBuf>,
+    /// The ports that lead to the guest. `None` when it has no network.
+    pub network: Option<Vec<PublishedPort>>,
     /// `None` when counters are off.
     pub counters: Option<Settings>,
     /// The names in `vpmc.events` that are a model's own, which `counters` lacks.
@@ -91,6 +95,7 @@ impl Config {
             boot: Boot::new(sources)?,
             cd_images,
             allowed: Vec::new(),
+            network: network::is_on(sources)?.then(Vec::new),
             counters: enabled.then(|| written.clone()),
             model_events,
             strict: flag(key::STRICT)?.unwrap_or(false),
@@ -166,6 +171,10 @@ impl Config {
             (key::KERNEL, path(&self.kernel)),
             (key::INITRD, path(&self.initrd)),
             (key::BOOT_ARGS, json!(self.boot_args)),
+            (
+                key::NETWORK,
+                json!(self.network.as_ref().map_or("none", |_| "user")),
+            ),
         ];
         settings
             .into_iter()

@@ -1,12 +1,14 @@
-//! Power-off and reset, and how a reset after a panic is told from any other.
+//! The power button, power-off and reset, and how a reset after a panic is told from any other.
 //!
 //! Just before it resets the machine, Linux tells the BIOS whether the reboot is warm or cold,
 //! through a word in low memory. `reboot=panic_warm` makes only a panic's reboot warm. This works
 //! with any stock kernel, and needs neither a driver nor a search of the console's text.
 
+use acpi_tables::{Aml, aml};
 use anyhow::Result;
 use vm_memory::{Bytes, GuestAddress};
 
+use super::chipset::IrqPin;
 use super::{Bus, Device};
 use crate::base::shared;
 use crate::base::{ExitHandle, ExitReason};
@@ -24,6 +26,46 @@ const NMI_STATUS_PORT: u16 = 0x61;
 
 const WARM_REBOOT: u16 = 0x1234;
 const NO_REBOOT: u16 = 0xffff;
+
+pub trait PowerButton: Send {
+    fn press(&mut self);
+}
+
+/// A hardware-reduced machine's, behind a Generic Event Device (ACPI 6.5, section 5.6.9). Its
+/// interrupt is an edge and means nothing else, so it has no registers and no state.
+pub struct EventButton(pub IrqPin);
+
+impl EventButton {
+    pub const IRQ: u32 = 3;
+
+    pub fn describe(table: &mut Vec<u8>) {
+        let (button, pressed) = (aml::Path::new("\\_SB_.PWRB"), 0x80u8);
+        let id = aml::Name::new("_HID".into(), &aml::EISAName::new("PNP0C0C"));
+        aml::Device::new("_SB_.PWRB".into(), vec![&id]).to_aml_bytes(table);
+        let interrupt = aml::Interrupt::new(true, true, false, false, Self::IRQ);
+        aml::Device::new(
+            "_SB_.GED_".into(),
+            vec![
+                &aml::Name::new("_HID".into(), &"ACPI0013"),
+                &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&interrupt])),
+                &aml::Method::new(
+                    "_EVT".into(),
+                    1,
+                    true,
+                    vec![&aml::Notify::new(&button, &pressed)],
+                ),
+            ],
+        )
+        .to_aml_bytes(table);
+    }
+}
+
+impl PowerButton for EventButton {
+    fn press(&mut self) {
+        self.0.set(true);
+        self.0.set(false);
+    }
+}
 
 pub fn attach(ports: &mut Bus, ram: &GuestRam, exit: &ExitHandle) -> Result<()> {
     ram.write_obj(NO_REBOOT, GuestAddress(layout::REBOOT_FLAG))?;

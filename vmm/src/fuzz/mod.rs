@@ -4,10 +4,12 @@
 //! user, a peer or a guest would give, with the right magic numbers and checksums. It panics on a
 //! finding. An error only means that the product refused the input, as it may.
 
+mod commands;
 mod edits;
 mod hosts;
 mod images;
 mod migration;
+mod network;
 mod pc;
 mod share;
 mod symbols;
@@ -56,6 +58,8 @@ targets! {
     state: migration::saved_state, 100;
     stream: migration::stream, 100;
     virtio: virtio::queues, 300;
+    frames: network::frames, 500;
+    commands: commands::channel, 200;
     pc: pc::devices, 300;
     boot_loaders: pc::boot_loaders, 500;
     share: share::requests, 100;

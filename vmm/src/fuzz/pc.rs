@@ -16,6 +16,7 @@ use crate::devices::pc::acpi_pm::AcpiPm;
 use crate::devices::pc::flash::{FakeView, Flash};
 use crate::devices::pc::fw_cfg::FwCfg;
 use crate::devices::pc::rtc::Rtc;
+use crate::devices::power::PowerButton;
 use crate::devices::virtio::Channel;
 use crate::devices::virtio::pci::Pci;
 use crate::devices::{Bus, Stateful, pci};
@@ -26,7 +27,7 @@ const FLASH_SIZE: usize = 8192;
 const PLACES: [(u64, u64, &[u64]); 9] = [
     (0x70, 2, &[0, 4, 9, 0x0a, 0x0b, 0x0c, 0x32, 0x72, 0x99]),
     (0x510, 2, &[0, 0x19, 0x20]),
-    (0x600, 12, &[0x2000]),
+    (0x600, 12, &[0x2000, 0x100]),
     (
         0xcf8,
         1,
@@ -71,7 +72,7 @@ pub fn devices(input: &mut Unstructured) -> Result<()> {
     let flash = shared(Flash::new(vec![0; FLASH_SIZE], view, None));
     let (clock, power) = (
         shared(Rtc::new(pin(8), &[])?),
-        shared(AcpiPm::new(ExitHandle::new()?)),
+        shared(AcpiPm::new(pin(9), ExitHandle::new()?)),
     );
     let config = shared(FwCfg::new(1, vec![("file", vec![1, 2, 3])])?);
     ports.attach(PLACES[0].0, PLACES[0].1, clock.clone());
@@ -79,9 +80,10 @@ pub fn devices(input: &mut Unstructured) -> Result<()> {
     ports.attach(PLACES[2].0, PLACES[2].1, power.clone());
     ports.attach(PLACES[5].0, PLACES[5].1, flash.clone());
     let stateful: [Arc<Mutex<dyn Stateful>>; 6] =
-        [virtio.clone(), root, flash, clock, power, config];
+        [virtio.clone(), root, flash, clock, power.clone(), config];
     ports.write(0xcf8, &0x8000_1004u32.to_le_bytes());
     ports.write(0xcfc, &[2]);
+    lock(&power).press();
 
     for _ in 0..input.int_in_range(1..=64)? {
         if input.ratio(1, 16)? {

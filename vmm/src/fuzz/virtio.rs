@@ -12,10 +12,10 @@ use tempfile::TempDir;
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, MmapRegion};
 
-use super::{changes, contents, edits, file_of, small_ram};
+use super::{changes, contents, edits, file_of, network, small_ram};
 use crate::block::{self, Allowed, Disk};
 use crate::devices::virtio::mmio::Mmio;
-use crate::devices::virtio::{Block, Channel, Device, FileSystem, STANDARD};
+use crate::devices::virtio::{Block, Channel, Device, FileSystem, Net, STANDARD};
 use crate::devices::{Device as _, Stateful};
 use crate::hv::memory::GuestRam;
 use crate::share::{Access, Share};
@@ -33,6 +33,7 @@ enum Backing {
         writable: bool,
     },
     Socket(UnixStream),
+    Passt(UnixStream),
     Folder(TempDir),
     /// A standard device, of which only the number of queues is known.
     Unknown {
@@ -48,7 +49,7 @@ pub struct Bench {
 }
 
 pub fn queues(input: &mut Unstructured) -> Result<()> {
-    let mut bench = match input.int_in_range(0..=3 + STANDARD.len())? {
+    let mut bench = match input.int_in_range(0..=4 + STANDARD.len())? {
         0 => Bench::disk(true),
         1 => Bench::disk(false),
         2 => {
@@ -56,8 +57,12 @@ pub fn queues(input: &mut Unstructured) -> Result<()> {
             socket.set_nonblocking(true)?;
             Bench::new(Box::new(channel), Backing::Socket(socket))
         }
-        number @ 4.. => {
-            let device = (STANDARD[number - 4].create)();
+        4 => {
+            let (link, passt) = network::link()?;
+            Bench::new(Box::new(Net::new(link)), Backing::Passt(passt))
+        }
+        number @ 5.. => {
+            let device = (STANDARD[number - 5].create)();
             let last_queue = (device.describe().queue_count.min(4) - 1).try_into()?;
             Bench::new(device, Backing::Unknown { last_queue })
         }
@@ -155,7 +160,7 @@ impl Bench {
     pub fn step(&mut self, input: &mut Unstructured) -> Result<()> {
         let queue = match self.backing {
             Backing::Disk { .. } => 0,
-            Backing::Folder(_) => input.int_in_range(0..=1)?,
+            Backing::Folder(_) | Backing::Passt(_) => input.int_in_range(0..=1)?,
             Backing::Unknown { last_queue } => input.int_in_range(0..=last_queue)?,
             Backing::Socket(_) => input.int_in_range(0..=3)?,
         };
@@ -186,8 +191,13 @@ impl Bench {
                 self.transport.hold(false);
             }
             _ => {
-                if let Backing::Socket(socket) = &mut self.backing {
-                    _ = socket.write(edits::noise(input)?);
+                let mut bytes = edits::noise(input)?.to_vec();
+                if let Backing::Passt(_) = self.backing {
+                    bytes.resize(*input.choose(&[14, 500, 9000, 65_535])?, 0);
+                    bytes.splice(..0, u32::try_from(bytes.len())?.to_be_bytes());
+                }
+                if let Backing::Socket(socket) | Backing::Passt(socket) = &mut self.backing {
+                    _ = socket.write(&bytes);
                     _ = socket.read(&mut [0; 4096]);
                 }
             }
@@ -239,6 +249,7 @@ impl Bench {
                 let kind = *input.choose(&[0, 1, 4, 8, 11])?;
                 [kind, edits::number(input)?].map(u64::to_le_bytes).concat()
             }
+            Backing::Passt(_) => [vec![0; 12], network::frame(input)?].concat(),
             Backing::Unknown { .. } => edits::noise(input)?.into(),
             Backing::Socket(_) => vec![0, 0, 0, 0, input.int_in_range(0..=7)?, 0, 1, 0],
             Backing::Folder(_) => {
@@ -264,11 +275,14 @@ impl Bench {
         let changed = changes(&before, &contents(&self.ram));
         assert!(is_live || changed.is_empty());
 
+        if let Backing::Disk { .. } | Backing::Passt(_) = self.backing {
+            // A migration would miss a page that is written and not marked.
+            let dirty = MmapRegion::bitmap(self.ram.iter().next().unwrap());
+            assert!(changed.iter().all(|&address| dirty.dirty_at(address)));
+        }
+
         match &self.backing {
             Backing::Disk { image, writable } => {
-                // A migration would miss a page that is written and not marked.
-                let dirty = MmapRegion::bitmap(self.ram.iter().next().unwrap());
-                assert!(changed.iter().all(|&address| dirty.dirty_at(address)));
                 let mut file = [0; 3 * DISK_SIZE + 1];
                 assert_eq!(image.read_at(&mut file, 0).unwrap(), 3 * DISK_SIZE);
                 let intact =
@@ -279,7 +293,7 @@ impl Bench {
                 assert_eq!(fs::read(folder.path().join("a")).unwrap(), b"intact");
                 assert_eq!(fs::read_dir(folder).unwrap().count(), 1);
             }
-            Backing::Socket(_) | Backing::Unknown { .. } => {}
+            Backing::Socket(_) | Backing::Passt(_) | Backing::Unknown { .. } => {}
         }
     }
 }

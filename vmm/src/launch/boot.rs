@@ -15,7 +15,7 @@ use crate::devices::virtio::Transport;
 use crate::host::GuestKernel;
 use crate::hv::kvm;
 use crate::machine::{Machine, Notices, Platform, VmSpec};
-use crate::migration::{DiskEntry, FirmwareEntry, Manifest, Vm};
+use crate::migration::{DiskEntry, FirmwareEntry, Manifest, NetworkEntry, Vm};
 use crate::monitor::{Claim, Directory, Server};
 use crate::profiler::barrier::Barrier;
 use crate::{command, host};
@@ -44,9 +44,22 @@ pub fn boot(
 ) -> Result<ExitReason> {
     config.ensure_runnable()?;
     let name = (config.name.clone()).unwrap_or_else(|| format!("vm{}", std::process::id()));
+    let directory = Directory::open();
+    if let Some((directory, name)) = directory.as_ref().ok().zip(config.name.as_ref()) {
+        match directory.connect(name) {
+            // This is the cause, if its ports or its disks are in use too.
+            Ok(Some(_)) => _ = directory.check_free(name, None)?,
+            // If this VM fails to start, `wait` must not tell of an earlier one.
+            _ => process.record_name(name),
+        }
+    }
     let mut guest = Guest::prepare(config, command)?;
-    if let Frontend::Command(session) = &mut guest.frontend {
-        session.barrier = watcher.as_ref().map(|it| it.barrier.clone());
+    let (mut commands, only_serves) = (None, command.only_serves);
+    if let Frontend::Command(supervisor) = &mut guest.frontend {
+        supervisor.barrier = watcher.as_ref().map(|it| it.barrier.clone());
+        let (process, name) = (process.clone(), name.clone());
+        supervisor.on_ready = Box::new(move || process.report_start(&name));
+        commands = Some(supervisor.commands());
     }
 
     let kvm = kvm::open()?;
@@ -82,7 +95,7 @@ pub fn boot(
         machine.confine_to(guest.policy);
     }
 
-    let directory = Directory::open().inspect_err(|error| {
+    let directory = directory.inspect_err(|error| {
         log::warn!("`pmcvm list` and its kin cannot reach this VM: {error:#}");
     });
     let claim = |directory: &Directory| {
@@ -94,7 +107,8 @@ pub fn boot(
         directory,
         name: name.clone(),
     });
-    let (disks, on_host_files) = (guest.disks, matches!(guest.frontend, Frontend::Command(_)));
+    process.record_name(&name);
+    let disks = guest.disks;
     let manifest = Manifest {
         name: name.clone(),
         memory_mib: config.memory_mib,
@@ -105,20 +119,27 @@ pub fn boot(
         firmware,
         disks: (disks.iter().map(|disk| DiskEntry::of(disk))).collect::<Result<_>>()?,
         devices: virtio::standard(),
+        network: config
+            .network
+            .clone()
+            .map(|published| NetworkEntry { published }),
         plan,
         processor: machine.processor()?,
     };
     let its_disks = disks.clone();
     machine.on_start(move |handle| {
-        let vm = Vm::new(handle, manifest, its_disks, on_host_files);
-        let server = Server::new(vm, process.log.clone());
+        let vm = Vm::new(handle, manifest, its_disks, commands.is_some());
+        let server = Server::new(vm, process.log.clone(), commands);
         listener.map(|it| server.listen(it)).transpose()?;
         watcher.map(|it| server.accept(it.link)).transpose()?;
-        process.report_start(&name);
+        if !only_serves {
+            process.report_start(&name);
+        }
         Ok(())
     });
     let result = guest.frontend.run(machine);
     disks.iter().for_each(|disk| disk.write_back());
+    drop(guest.passt);
     result
 }
 

@@ -7,15 +7,11 @@ use anyhow::{Result, ensure};
 
 use crate::base::{ExitReason, lock};
 use crate::block::Disk;
-use crate::devices::console::{Input, SilenceWatch, Tail};
+use crate::devices::console::{Input, SilenceWatch, WRAP_LINES};
 use crate::machine::Machine;
-
-/// SeaBIOS turns off the terminal's wrapping of long lines, and nothing turns it on again.
-const WRAP_LINES: &[u8] = b"\x1b[?7h";
 
 /// What is needed to tell a failed boot from its last words.
 pub struct Console {
-    pub tail: Tail,
     /// `None` unless we boot Linux.
     pub linux_args: Option<String>,
     pub disks: Vec<Arc<Disk>>,
@@ -29,6 +25,7 @@ impl Console {
             let watch = SilenceWatch::new(machine.serial_port(), machine.exit_handle().clone())?;
             machine.subscribe(watch);
         }
+        let tail = machine.console_tail();
         let reason = machine.run();
         if has_firmware && io::stdout().is_terminal() {
             _ = io::stdout()
@@ -39,7 +36,7 @@ impl Console {
         if let (Some(args), ExitReason::Rebooted | ExitReason::PoweredOff) =
             (self.linux_args, reason)
         {
-            ensure_root_was_found(&self.tail.text(), &args, &self.disks)?;
+            ensure_root_was_found(&tail.text(), &args, &self.disks)?;
         }
         Ok(reason)
     }

@@ -21,7 +21,7 @@ pub fn is_wanted(config: &Config, request: &command::Args, disks: &[Arc<Disk>]) 
     match config.boot.from {
         BootFrom::Disk => true,
         BootFrom::Kernel => false,
-        BootFrom::Auto if !request.command.is_empty() || names_a_kernel(config) => false,
+        BootFrom::Auto if request.demands_host_files() || names_a_kernel(config) => false,
         BootFrom::Auto => {
             config.boot.has_firmware_flag || first_hard_disk.is_some_and(|it| !it.is_raw_or_flat())
         }
@@ -39,9 +39,11 @@ pub fn mention(config: &Config, request: &command::Args, disks: &[Arc<Disk>]) {
             "--firmware is not used, because a kernel is booted directly; give --boot disk and no \
              command to use it"
         );
-    } else if let (Some(disk), BootFrom::Auto, []) =
-        (disks.first(), config.boot.from, &request.command[..])
-    {
+    } else if let (Some(disk), BootFrom::Auto, false) = (
+        disks.first(),
+        config.boot.from,
+        request.demands_host_files(),
+    ) {
         let flags = match boot_loaders(disk) {
             found if found.for_efi() => "--boot disk --firmware efi",
             found if found.for_bios => "--boot disk",
@@ -54,7 +56,7 @@ pub fn mention(config: &Config, request: &command::Args, disks: &[Arc<Disk>]) {
 
 pub fn prepare(config: &Config, request: &command::Args, disks: &[Arc<Disk>]) -> Result<Firmware> {
     ensure!(
-        request.command.is_empty(),
+        !request.demands_host_files(),
         "a command runs on the host's files, and boot.from = disk boots the disk's own system; \
          leave one of them out"
     );

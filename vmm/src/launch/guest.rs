@@ -2,7 +2,7 @@
 //!
 //! | Given | The guest runs |
 //! |---|---|
-//! | A command, or nothing else to boot | The command or a shell, on the host's files |
+//! | A command, `start`, or nothing else to boot | Commands or a shell, on the host's files |
 //! | An initrd or a Multiboot kernel | That, with the serial console on our streams |
 //! | Only raw or flat disks | The system on them, started by our init, with the same console |
 //! | Other disks, or firmware | The disk's own boot loader, with the same console |
@@ -10,7 +10,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use pmcvm_protocol::job::Task;
 
 use super::console::Console;
@@ -22,11 +22,12 @@ use crate::block::Disk;
 use crate::boot::kernel::initramfs::{self, Drivers};
 use crate::boot::kernel::{KernelFile, unpacked};
 use crate::boot::{Image, Kernel};
-use crate::command::{self, Session};
+use crate::command::{self, Equipment, Supervisor};
 use crate::config::Config;
-use crate::devices::console::{self, Tail};
+use crate::devices::console;
 use crate::devices::virtio::{Device, Transport};
 use crate::machine::{Devices, Machine, Payload, Platform, Start};
+use crate::network::{Passt, Resolvers};
 
 pub struct Guest {
     pub start: Start,
@@ -37,11 +38,12 @@ pub struct Guest {
     /// What its devices need of the host's files once it runs.
     pub policy: Policy,
     pub frontend: Frontend,
+    pub passt: Option<Passt>,
 }
 
 /// What stands between the guest and our standard streams.
 pub enum Frontend {
-    Command(Session),
+    Command(Supervisor),
     Console(Console),
 }
 
@@ -50,13 +52,14 @@ struct Recipe {
     start: Start,
     platform: Platform,
     /// With the devices that only it has.
-    command: Option<(Session, Vec<Box<dyn Device>>)>,
+    command: Option<(Supervisor, Vec<Box<dyn Device>>)>,
     linux_args: Option<String>,
 }
 
 impl Guest {
     pub fn prepare(config: &Config, request: &command::Args) -> Result<Self> {
         let disks = disks::open(config)?;
+        let resolvers = config.network.is_some().then(Resolvers::of_host);
         let (recipe, kernel_file) = if firmware::is_wanted(config, request, &disks) {
             let recipe = Recipe {
                 start: Start::Firmware,
@@ -71,36 +74,32 @@ impl Guest {
             let kernel = kernel_in(file.file.try_clone()?, &file)?;
             let boots_its_own =
                 !config.disks.is_empty() || kernel.is_multiboot() || config.initrd.is_some();
-            let recipe = match boots_its_own && request.command.is_empty() {
+            let recipe = match boots_its_own && !request.demands_host_files() {
                 true => Recipe::for_kernel(config, kernel, &file)?,
-                false => Recipe::for_command(config, request, kernel, &file, &disks)?,
+                false => {
+                    Recipe::for_command(config, request, kernel, &file, &disks, resolvers.as_ref())?
+                }
             };
             (recipe, Some(file))
         };
 
         let (console, of_command, policy, frontend) = match recipe.command {
-            Some((session, devices)) => {
+            Some((supervisor, devices)) => {
                 let policy = match request.writable.is_empty() {
                     true => Policy::ReadFiles,
                     false => Policy::WriteFiles,
                 };
                 (
-                    session.console(),
+                    supervisor.console(),
                     devices,
                     policy,
-                    Frontend::Command(session),
+                    Frontend::Command(supervisor),
                 )
             }
             None => {
-                ensure!(
-                    request.writable.is_empty(),
-                    "--rw is for a command on the host's files, and this guest boots its own. \
-                     Add `-- COMMAND`, or leave --rw out."
-                );
-                let tail = Tail::default();
-                let output = Box::new(tail.behind(console::Output::new()?)) as _;
+                request.ensure_unused()?;
+                let output = Box::new(console::Output::new()?) as _;
                 let console = Console {
-                    tail,
                     linux_args: recipe.linux_args,
                     disks: disks.clone(),
                 };
@@ -112,12 +111,16 @@ impl Guest {
                 )
             }
         };
+        let network = config.network.as_ref().zip(resolvers);
+        let network = network.map(|(ports, resolvers)| Passt::start(ports, &resolvers, None));
+        let (passt, link) = network.transpose()?.unzip();
         Ok(Self {
+            passt,
             start: recipe.start,
             kernel_file,
             devices: Devices {
                 console,
-                virtio: virtio::devices(of_command, &disks, &virtio::standard())?,
+                virtio: virtio::devices(of_command, &disks, &virtio::standard(), link)?,
                 platform: recipe.platform,
             },
             disks,
@@ -140,10 +143,11 @@ impl Recipe {
                     Drivers::find(file, transport).map_or(transport, |it| Some(it.transport));
             }
         } else if is_linux {
-            let (root, drivers) = (
+            let (root, mut drivers) = (
                 initramfs::root_disk(&args)?,
                 Drivers::find(file, transport)?,
             );
+            drivers.has_network = config.network.is_some();
             transport = Some(drivers.transport);
             initrd = Some(our_initramfs(drivers, Task::Boot(root))?);
         }
@@ -167,12 +171,22 @@ impl Recipe {
         kernel: Kernel,
         file: &KernelFile,
         disks: &[Arc<Disk>],
+        resolvers: Option<&Resolvers>,
     ) -> Result<Self> {
         if config.initrd.is_some() {
             log::warn!("the initrd is not used, because the command runs on the host's files");
         }
-        let drivers = Drivers::find(file, config.boot.transport)?;
-        let prepared = command::prepare(request, disks, drivers.folder(file))?;
+        let mut drivers = Drivers::find(file, config.boot.transport)?;
+        drivers.has_network = config.network.is_some();
+        let modules = drivers.folder(file);
+        let prepared = command::prepare(
+            request,
+            Equipment {
+                disks,
+                resolvers,
+                modules,
+            },
+        )?;
         let transport = drivers.transport;
         let quiet = if request.boot_log { "" } else { "quiet " };
         // It spares the kernel the search for a bus that is not there.
@@ -182,7 +196,7 @@ impl Recipe {
             ""
         };
         let payload = Payload {
-            initrd: Some(our_initramfs(drivers, Task::Run(prepared.job))?),
+            initrd: Some(our_initramfs(drivers, Task::Serve(prepared.job))?),
             kernel: unpacked::cached(file).map_or(Ok(kernel), |copy| kernel_in(copy, file))?,
             args: format!(
                 "{quiet}{no_pci}{} {}",
@@ -191,7 +205,7 @@ impl Recipe {
             ),
         };
         Ok(Self {
-            command: Some((prepared.session, prepared.devices)),
+            command: Some((prepared.supervisor, prepared.devices)),
             ..Self::direct(payload, transport)
         })
     }
@@ -212,7 +226,7 @@ impl Recipe {
 impl Frontend {
     pub fn run(self, machine: Machine) -> Result<ExitReason> {
         match self {
-            Self::Command(session) => session.run(machine),
+            Self::Command(supervisor) => supervisor.run(machine),
             Self::Console(console) => console.run(machine),
         }
     }

@@ -11,19 +11,20 @@ use vpmc::{Backing, Plan};
 
 use super::console::connect_standard_input;
 use super::process::{Launched, Options, Process};
-use super::{firmware, logout, virtio};
+use super::{firmware, logout, network, virtio};
 use crate::base::sandbox::{self, Policy};
-use crate::base::{ExitReason, Incompatible};
+use crate::base::{ExitReason, Incompatible, signals};
 use crate::block::{Allowed, Disk};
 use crate::devices::console;
 use crate::host;
 use crate::hv::kvm;
-use crate::machine::{Devices, Machine, Notices, Platform, Start, VmSpec, wait_for};
+use crate::machine::{Devices, Machine, Notices, Platform, Start, VmSpec};
 use crate::migration::receive::Receiver;
 use crate::migration::snapshot::Snapshot;
 use crate::migration::transport::Listener;
 use crate::migration::{Manifest, Vm};
 use crate::monitor::{Claim, Directory, Server, State};
+use crate::network::Passt;
 
 /// Among Intel's fixed counters.
 const REFERENCE_CYCLES: usize = 2;
@@ -34,6 +35,7 @@ pub struct Admission {
     pub name: Option<String>,
     pub allowed: Allowed,
     pub trust_disks: bool,
+    pub network: network::Terms,
 }
 
 /// Where a migration comes from.
@@ -102,6 +104,12 @@ pub fn receive(options: &Options, admission: &Admission, source: &Source) -> Res
     })
 }
 
+/// Gives the reason if a signal ends the wait.
+fn wait_for(source: &impl AsFd) -> Result<Option<ExitReason>> {
+    let signal = signals::wait_for(source, |_| false)?;
+    Ok(signal.map(|it| ExitReason::Signalled(it as i32)))
+}
+
 enum Answer {
     Silence,
     DryRun,
@@ -156,6 +164,7 @@ struct Incoming {
     machine: Machine,
     manifest: Manifest,
     disks: Vec<Arc<Disk>>,
+    passt: Option<Passt>,
     claim: Claim,
     /// In a migration within one host, the sender has the name until the VM is ours.
     name_comes_from: Option<u32>,
@@ -168,6 +177,8 @@ impl Incoming {
         process: &Process,
         sender: Option<u32>,
     ) -> Result<Self> {
+        let directory = Directory::open()?;
+        let local_sender = directory.check_free(&manifest.name, sender).ok().flatten();
         manifest.name = admission.name.clone().unwrap_or(manifest.name);
         let kvm = kvm::open()?;
         let host_cpus;
@@ -176,6 +187,15 @@ impl Incoming {
         // A host that cannot run the VM at all says that first, so this failure waits.
         let disks = disks.collect::<Result<Vec<_>>>();
         let opened = disks.as_deref().unwrap_or_default();
+        // So does a name that is taken, which would explain a port that is.
+        let name_comes_from = directory
+            .sweep()
+            .and_then(|()| directory.check_free(&manifest.name, sender));
+        let network = network::incoming(&mut manifest.network, &admission.network, local_sender);
+        let (passt, link) = match network {
+            Ok(network) => network,
+            Err(error) => return Err(name_comes_from.err().unwrap_or(error)),
+        };
         let spec = VmSpec {
             memory_mib: manifest.memory_mib,
             vcpus: manifest.vcpus,
@@ -185,7 +205,7 @@ impl Incoming {
             timeout: process.timeout,
             devices: Devices {
                 console: Box::new(console::Output::new()?),
-                virtio: virtio::devices(Vec::new(), opened, &manifest.devices)?,
+                virtio: virtio::devices(Vec::new(), opened, &manifest.devices, link)?,
                 platform: match &manifest.firmware {
                     Some(entry) => Platform::Pc(firmware::incoming(entry, opened)),
                     None => Platform::Minimal {
@@ -202,10 +222,10 @@ impl Incoming {
         }
         let disks = disks?;
 
-        let (directory, name) = (Directory::open()?, manifest.name.clone());
-        directory.sweep()?;
+        let name = manifest.name.clone();
         Ok(Self {
-            name_comes_from: directory.check_free(&name, sender)?,
+            name_comes_from: name_comes_from?,
+            passt,
             claim: Claim { directory, name },
             machine,
             manifest,
@@ -229,9 +249,12 @@ impl Incoming {
         let disks = self.disks.clone();
         machine.on_start(move |handle| {
             let vm = Vm::new(handle, self.manifest, disks, false);
-            let server = Server::new(vm, process.log);
+            let server = Server::new(vm, process.log.clone(), None);
             fill(&server, &|| {
                 let listener = directory.claim(&name, self.name_comes_from);
+                if listener.is_ok() {
+                    process.record_name(&name);
+                }
                 if process.confined {
                     sandbox::confine(Policy::NoFiles)?;
                 }
@@ -240,6 +263,7 @@ impl Incoming {
         });
         let result = machine.run();
         self.disks.iter().for_each(|disk| disk.write_back());
+        drop(self.passt);
         result
     }
 }

@@ -12,9 +12,8 @@ use nix::unistd::{self, ForkResult, Pid};
 
 use super::logout;
 use crate::base::{ExitReason, logging};
-use crate::monitor::Directory;
+use crate::monitor::{Directory, Outcome, Recorder};
 
-const TIMED_OUT: u8 = 124;
 const KILLED_BY_SIGNAL: u8 = 128;
 /// Ends the messages that a detached VM passes to the command that started it. Its name follows.
 const STARTED: char = '\0';
@@ -41,9 +40,15 @@ pub struct Process {
     /// Whether the VM is to run under a seccomp filter.
     pub confined: bool,
     pub timeout: Option<Duration>,
+    /// For `pmcvm wait`, if it is detached.
+    pub recorder: Option<Recorder>,
 }
 
 impl Process {
+    pub fn record_name(&self, name: &str) {
+        self.recorder.iter().for_each(|it| it.record_name(name));
+    }
+
     /// Lets the command that detached us return, and print `name`. Only the first call counts.
     pub fn report_start(&self, name: &str) {
         if let Some(mut starter) = logging::divert(None) {
@@ -61,14 +66,15 @@ impl Options {
         vm: impl FnOnce(Process) -> Result<ExitReason>,
     ) -> Result<Launched> {
         let log = self.log.as_deref().map(append_to).transpose()?;
-        let process = |log| Process {
+        let process = |log, recorder| Process {
             log,
+            recorder,
             confined: self.confined,
             timeout: self.timeout,
         };
         if !(detach || self.detach) {
             log.map(unistd::dup2_stdout).transpose()?;
-            return ended(vm(process(None))?);
+            return status_of(vm(process(None, None))?).map(Launched::Ended);
         }
 
         if !detach && let Err(risk) = logout::ensure_survival(None) {
@@ -95,7 +101,19 @@ impl Options {
         unistd::dup2_stderr(messages)?;
         logging::divert(Some(starter));
 
-        vm(process(Some(path))).and_then(ended)
+        let recorder = Recorder::new(&directory)?;
+        let reason = vm(process(Some(path), Some(recorder)));
+        let was_cut_off = matches!(
+            reason,
+            Ok(ExitReason::Signalled(_) | ExitReason::TimedOut(_))
+        );
+        let status = reason.and_then(status_of);
+        recorder.record_end(&Outcome {
+            was_cut_off,
+            status: *status.as_ref().unwrap_or(&ExitReason::FAILED),
+            failure: status.as_ref().err().map(|error| format!("{error:#}")),
+        });
+        status.map(Launched::Ended)
     }
 }
 
@@ -121,10 +139,6 @@ fn wait_for_start(child: Pid, mut pipe: PipeReader) -> Result<Launched> {
     }
 }
 
-fn ended(reason: ExitReason) -> Result<Launched> {
-    status_of(reason).map(Launched::Ended)
-}
-
 pub fn status_of(reason: ExitReason) -> Result<u8> {
     Ok(match reason {
         ExitReason::PoweredOff | ExitReason::Rebooted | ExitReason::Stopped => 0,
@@ -139,7 +153,7 @@ pub fn status_of(reason: ExitReason) -> Result<u8> {
                 "the guest was still running after --timeout {}",
                 limit.as_secs_f64()
             );
-            TIMED_OUT
+            ExitReason::TIMED_OUT
         }
         ExitReason::Signalled(signal) => KILLED_BY_SIGNAL + u8::try_from(signal)?,
     })

@@ -56,6 +56,7 @@ pub fn run_profiled(
     };
     let process = Process {
         log: None,
+        recorder: None,
         confined: options.confined,
         timeout: options.timeout,
     };

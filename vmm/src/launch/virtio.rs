@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use crate::base::Incompatible;
 use crate::block::Disk;
-use crate::devices::virtio::{Block, Device, STANDARD};
+use crate::devices::virtio::{Block, Device, Net, STANDARD};
+use crate::network::Link;
 
 /// The names of the standard devices, which a VM that boots now gets.
 pub fn standard() -> Vec<String> {
@@ -20,6 +21,7 @@ pub fn devices(
     of_command: Vec<Box<dyn Device>>,
     disks: &[Arc<Disk>],
     standard: &[String],
+    network: Option<Link>,
 ) -> Result<Vec<Box<dyn Device>>> {
     let mut devices = of_command;
     for (number, disk) in disks.iter().enumerate() {
@@ -37,12 +39,15 @@ pub fn devices(
             })?;
         devices.push((model.create)());
     }
+    if let Some(link) = network {
+        devices.push(Box::new(Net::new(link)));
+    }
     Ok(devices)
 }
 
 #[test]
 fn a_device_from_a_later_release_is_refused_by_name() {
-    let error = devices(Vec::new(), &[], &["teleporter".into()])
+    let error = devices(Vec::new(), &[], &["teleporter".into()], None)
         .err()
         .unwrap();
     assert!(error.is::<Incompatible>() && error.to_string().contains("\"teleporter\""));

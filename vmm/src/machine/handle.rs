@@ -15,6 +15,8 @@ use super::registers::Registers;
 use super::restart::{Restarter, Restarts};
 use super::vcpu_threads::{VcpuHandles, VcpuThreads};
 use crate::base::{ExitHandle, lock};
+use crate::devices::console::Remote;
+use crate::devices::power::PowerButton;
 use crate::devices::{DeviceState, Stateful};
 use crate::hv::memory::GuestRam;
 
@@ -45,6 +47,8 @@ pub struct MachineHandle {
     /// They end with the machine, whoever still has its handle.
     pub(super) devices: Vec<Weak<Mutex<dyn Stateful>>>,
     pub(super) virtio_devices: usize,
+    pub(super) console: Remote,
+    pub(super) power_button: Arc<Mutex<dyn PowerButton>>,
     pub(super) counters: VmCounters,
     /// A PC's.
     pub(super) restarter: Option<Arc<Restarter>>,
@@ -77,6 +81,14 @@ impl MachineHandle {
 
     pub fn virtio_devices(&self) -> usize {
         self.virtio_devices
+    }
+
+    pub fn console(&self) -> Remote {
+        self.console.clone()
+    }
+
+    pub fn press_power_button(&self) {
+        lock(&self.power_button).press();
     }
 
     pub fn restarts(&self) -> Restarts {

@@ -28,7 +28,6 @@ use vpmc_kvm::{Notice, Severity, VmCounters};
 
 use controllers::Controllers;
 use exit_triggers::ExitTriggers;
-pub use exit_triggers::wait_for;
 pub use handle::{MachineHandle, MachineState};
 pub use hooks::{Hooks, KickHook, RunHook};
 pub use processor::Processor;
@@ -39,9 +38,11 @@ pub use vcpu_threads::{VcpuContext, VcpuHandles};
 pub use wiring::MOST_VIRTIO_DEVICES;
 use wiring::{Parts, Wiring};
 
+use crate::base::logging::LASTING;
 use crate::base::sandbox::Policy;
 use crate::base::{ExitHandle, Pinned};
 use crate::boot::acpi;
+use crate::devices::console::Tail;
 use crate::devices::pc::reset::ResetLine;
 use crate::devices::serial::SerialPort;
 use crate::hv::cpuid::Leaves;
@@ -163,6 +164,10 @@ impl Machine {
         Arc::clone(&self.wiring.serial)
     }
 
+    pub fn console_tail(&self) -> Tail {
+        self.wiring.console_tail.clone()
+    }
+
     pub fn has_firmware(&self) -> bool {
         self.power_on_state.is_some()
     }
@@ -205,7 +210,7 @@ fn notifier(notices: Notices, exit: ExitHandle) -> impl Fn(Notice) + Send + Sync
         (Notices::Strict, Severity::Loss) => {
             exit.finish(Err(anyhow!("vpmc.strict stopped the VM: {notice}")));
         }
-        (_, Severity::Loss | Severity::Caveat) => log::warn!("{notice}"),
+        (_, Severity::Loss | Severity::Caveat) => log::warn!(target: LASTING, "{notice}"),
         (_, Severity::Recovery) => log::info!("{notice}"),
     }
 }

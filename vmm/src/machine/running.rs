@@ -14,6 +14,7 @@ use super::vcpu::{self, Board};
 use super::vcpu_threads::{VcpuRequest, VcpuThreads};
 use super::{Machine, MachineHandle};
 use crate::base::{ExitHandle, ExitReason, sandbox};
+use crate::devices::console::Remote;
 use crate::devices::pc::rtc;
 
 /// A vCPU that is blocked on a full pipe must not keep the VM from ending.
@@ -90,6 +91,11 @@ impl Machine {
                 threads: Arc::clone(&threads),
                 devices: self.wiring.stateful,
                 virtio_devices: self.wiring.virtio_devices,
+                console: Remote {
+                    port: Arc::downgrade(&self.wiring.serial),
+                    tail: self.wiring.console_tail.clone(),
+                },
+                power_button: self.wiring.power_button,
                 counters: board.counters.clone(),
                 restarter,
                 page_map,
@@ -113,6 +119,7 @@ impl Machine {
         threads.resume();
         threads.kick();
         let _ = all_gone.recv_timeout(LONGEST_WAIT_FOR_THREADS);
+        self.wiring.console_tail.close();
         result
     }
 }

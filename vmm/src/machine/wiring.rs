@@ -13,12 +13,14 @@ use super::{Devices, Platform};
 use crate::base::{ExitHandle, shared};
 use crate::boot::firmware::{Firmware, handover};
 use crate::devices::chipset::IrqPin;
+use crate::devices::console::Tail;
 use crate::devices::pc::acpi_pm::{self, AcpiPm};
 use crate::devices::pc::flash::Flash;
 use crate::devices::pc::fw_cfg::{self, FwCfg};
 use crate::devices::pc::pvpanic;
 use crate::devices::pc::reset::ResetLine;
 use crate::devices::pc::rtc::{self, Rtc};
+use crate::devices::power::{EventButton, PowerButton};
 use crate::devices::serial::{self, SerialPort};
 use crate::devices::virtio::mmio::{self, Mmio};
 use crate::devices::virtio::{self, Transport};
@@ -37,6 +39,8 @@ pub struct Wiring {
     pub ports: Bus,
     pub mmio: Bus,
     pub serial: Arc<Mutex<SerialPort>>,
+    pub console_tail: Tail,
+    pub power_button: Arc<Mutex<dyn PowerButton>>,
     pub virtio_devices: usize,
     /// What ACPI says of the devices.
     pub aml: Vec<u8>,
@@ -62,15 +66,19 @@ impl Wiring {
         ensure!(
             virtio_devices <= MOST_VIRTIO_DEVICES,
             "the VM has {virtio_devices} virtio devices, and there is room for \
-             {MOST_VIRTIO_DEVICES}. Each disk and each --rw takes one, and a command up to four; \
+             {MOST_VIRTIO_DEVICES}. Each disk, each --rw and the network take one, and a command up to four; \
              give --rw a common parent, or use fewer disks."
         );
         let irq = EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?;
         parts.vm.register_irqfd(&irq, serial::IRQ)?;
+        let console_tail = Tail::default();
+        let console = Box::new(console_tail.behind(devices.console));
         let mut wiring = Self {
             ports: Bus::default(),
             mmio: Bus::default(),
-            serial: shared(SerialPort::new(irq, devices.console, parts.exit.clone())?),
+            serial: shared(SerialPort::new(irq, console, parts.exit.clone())?),
+            console_tail,
+            power_button: shared(EventButton(IrqPin::new(parts.vm.clone(), EventButton::IRQ))),
             virtio_devices,
             aml: Vec::new(),
             stateful: Vec::new(),
@@ -83,6 +91,7 @@ impl Wiring {
                 test_bench,
             } => {
                 power::attach(&mut wiring.ports, parts.ram, parts.exit)?;
+                EventButton::describe(&mut wiring.aml);
                 match transport {
                     Transport::Mmio => wiring.add_mmio(devices.virtio, parts)?,
                     Transport::Pci => wiring.add_pci(devices.virtio, false, parts)?,
@@ -165,7 +174,9 @@ impl Wiring {
     }
 
     fn add_pc_devices(&mut self, parts: &Parts) -> Result<()> {
-        let power = shared(AcpiPm::new(parts.exit.clone()));
+        let sci = IrqPin::new(parts.vm.clone(), acpi_pm::SCI_IRQ.into());
+        let power = shared(AcpiPm::new(sci, parts.exit.clone()));
+        self.power_button = power.clone();
         for port in acpi_pm::PORTS {
             self.ports
                 .attach(port, acpi_pm::PORT_COUNT.into(), power.clone());

@@ -12,8 +12,9 @@ use crate::block::Disk;
 use crate::boot::firmware::Firmware;
 use crate::devices::virtio::Transport;
 use crate::machine::{MEMORY_MIB, MOST_VIRTIO_DEVICES, Processor, VCPUS};
+use crate::network::PublishedPort;
 
-/// What a VM is made of. It stays the same for the VM's life, apart from the name.
+/// What a VM is made of. It stays the same for the VM's life, apart from the name and the ports.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Manifest {
     pub name: String,
@@ -31,6 +32,9 @@ pub struct Manifest {
     /// The names of its standard virtio devices, which follow the disks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
+    /// Its card is the last virtio device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkEntry>,
     pub plan: Plan,
     #[serde(flatten)]
     pub processor: Processor,
@@ -44,6 +48,11 @@ pub struct DiskEntry {
     pub read_only: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub write_through: bool,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct NetworkEntry {
+    pub published: Vec<PublishedPort>,
 }
 
 /// The image goes along, since the guest may be running in it, and runs it again at a reboot.
@@ -92,6 +101,7 @@ impl Manifest {
                 "no firmware has its size"
             );
         }
+        (self.network.iter()).try_for_each(|it| PublishedPort::check_all(&it.published))?;
         self.plan.validate()?;
         self.refuse_kvms_pmu()
     }

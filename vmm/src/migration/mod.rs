@@ -22,7 +22,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 
 use self::disks::Disks;
-pub use self::manifest::{DiskEntry, FirmwareEntry, Manifest};
+pub use self::manifest::{DiskEntry, FirmwareEntry, Manifest, NetworkEntry};
 use crate::base::{ExitReason, Incompatible};
 use crate::block::Disk;
 use crate::machine::MachineHandle;
@@ -54,7 +54,7 @@ impl Vm {
     pub fn ensure_savable(&self) -> Result<()> {
         if self.on_host_files {
             bail!(
-                "the guest runs a command on the host's files, so it cannot be saved or moved; \
+                "the guest runs on the host's files, so it cannot be saved or moved; \
                  boot it from an --initrd or a --disk, with no command"
             );
         }
@@ -68,7 +68,9 @@ impl Vm {
         // The other side builds its devices from the manifest, and would lack any other.
         ensure!(
             self.machine.virtio_devices()
-                == self.manifest.disks.len() + self.manifest.devices.len(),
+                == self.manifest.disks.len()
+                    + self.manifest.devices.len()
+                    + self.manifest.network.iter().len(),
             "the VM has a device that cannot be saved or migrated; restart it without that device"
         );
         self.manifest.refuse_kvms_pmu()

@@ -75,11 +75,7 @@ impl Client {
         if let Some(connection) = Directory::open()?.connect(name)? {
             return Ok(Self(BufReader::new(connection)));
         }
-        let names: Vec<_> = list()?.into_iter().map(|vm| vm.name).collect();
-        match names.as_slice() {
-            [] => bail!("no VM is named {name}; you have none running"),
-            names => bail!("no VM is named {name}; you have {}", names.join(", ")),
-        }
+        Err(no_such_vm(name))
     }
 
     /// Fails any later read that takes longer than `limit`.
@@ -96,7 +92,12 @@ impl Client {
         self.0.get_ref()
     }
 
-    pub(super) fn pid(&self) -> Result<u32> {
+    /// For a connection that carries something else after its reply, and may have begun to.
+    pub(super) fn into_reader(self) -> BufReader<UnixStream> {
+        self.0
+    }
+
+    pub fn pid(&self) -> Result<u32> {
         directory::peer(self.stream())
     }
 
@@ -164,6 +165,15 @@ impl Client {
             }
         })?;
         Ok(())
+    }
+}
+
+pub(super) fn no_such_vm(name: &str) -> anyhow::Error {
+    let names = list().map(|vms| Vec::from_iter(vms.into_iter().map(|vm| vm.name)));
+    match names.as_deref() {
+        Err(error) => anyhow!("{error:#}"),
+        Ok([]) => anyhow!("no VM is named {name}; you have none running"),
+        Ok(names) => anyhow!("no VM is named {name}; you have {}", names.join(", ")),
     }
 }
 

@@ -51,6 +51,10 @@ impl Directory {
         Ok(Self(path))
     }
 
+    pub(super) fn path(&self) -> &Path {
+        &self.0
+    }
+
     /// Makes the file for the messages of this process, if it is detached and has no `--log`.
     pub fn spare_log(&self) -> Result<(PathBuf, File)> {
         let (path, _alone) = (self.log_of(std::process::id()), self.lock()?);
@@ -69,12 +73,13 @@ impl Directory {
         self.0.join(format!("{pid}.{LOG_SUFFIX}"))
     }
 
-    /// Removes the sockets and the empty logs of VMs that have ended.
+    /// Removes the sockets, the empty logs and the old records of VMs that have ended.
     pub fn sweep(&self) -> Result<()> {
         let _alone = self.lock()?;
         for socket in self.sockets()? {
             let _ = connect_or_remove(&socket);
         }
+        super::outcome::sweep(self);
         for log in self.files_ending(LOG_SUFFIX)? {
             // A user's own --log may lie here too, and has no lock.
             let is_spare = (log.file_stem().and_then(|stem| stem.to_str()))
@@ -113,7 +118,7 @@ impl Directory {
         self.files_ending(SUFFIX)
     }
 
-    fn files_ending(&self, suffix: &str) -> io::Result<Vec<PathBuf>> {
+    pub(super) fn files_ending(&self, suffix: &str) -> io::Result<Vec<PathBuf>> {
         let mut paths = (fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())))
             .collect::<io::Result<Vec<_>>>()?;
         paths.retain(|path| path.extension().is_some_and(|found| found == suffix));
@@ -121,7 +126,7 @@ impl Directory {
     }
 
     /// Gives `None` if no VM has that name.
-    pub(super) fn connect(&self, name: &str) -> Result<Option<UnixStream>> {
+    pub fn connect(&self, name: &str) -> Result<Option<UnixStream>> {
         self.connect_to(&self.socket(name))
     }
 
@@ -166,7 +171,7 @@ impl Directory {
     }
 
     /// A socket looks stale between its `bind` and its `listen`, so all who judge one take turns.
-    fn lock(&self) -> io::Result<File> {
+    pub(super) fn lock(&self) -> io::Result<File> {
         let folder = File::open(&self.0)?;
         folder.lock()?;
         Ok(folder)

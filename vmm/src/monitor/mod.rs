@@ -5,15 +5,24 @@
 
 mod client;
 mod commands;
+mod console;
 mod directory;
+mod outcome;
 mod server;
 
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use vpmc::FreezeMode;
 
 pub use client::{Client, list};
-pub use commands::{migrate, snapshot};
+pub use commands::{migrate, shut_down, snapshot};
+pub use console::attach_console;
 pub use directory::{Claim, Directory};
+pub use outcome::{Outcome, Recorder, wait};
 pub use server::Server;
 
 use crate::base::Format;
@@ -38,6 +47,40 @@ pub enum Request {
     Migrate(send::Options),
     /// After the reply, the connection carries the queries of `profiler::protocol`.
     Watch,
+    /// Comes with standard output, if that is a file. After the reply, the connection carries one
+    /// command's messages, in this version of `pmcvm_protocol`.
+    Exec {
+        protocol: u32,
+    },
+    /// After the reply, the connection carries the serial port's bytes.
+    Console {
+        is_typed: bool,
+    },
+    /// Is answered as soon as the guest has been asked.
+    Shutdown,
+}
+
+/// What a guest on the host's files can do besides.
+pub trait Commands: Send + Sync {
+    fn workspace(&self) -> Workspace;
+    /// Returns when the caller has left.
+    fn serve(&self, connection: &UnixStream, output: Option<File>) -> Result<()>;
+    /// Call it before a paused guest runs again.
+    fn note_resumption(&self);
+    fn power_off(&self);
+}
+
+/// What a command's caller must know of its VM.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Workspace {
+    /// The host's directory that is the guest's root, unless that is its own root.
+    pub root: Option<OsString>,
+    /// The `--rw` directories, by their real paths on the host.
+    pub writable: Vec<OsString>,
+    /// Who runs a command unless it says otherwise.
+    pub user: Option<String>,
+    /// Whether a command's output can be a regular file.
+    pub has_outputs: bool,
 }
 
 impl Format for Request {
@@ -59,6 +102,7 @@ pub enum Reply {
     #[serde(rename = "moved")]
     Migrated(send::Summary),
     Watching(Box<About>),
+    Executing(Workspace),
     Failed {
         reason: String,
         incompatible: bool,

@@ -15,12 +15,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use super::{Reply, Request, State, Status};
+use super::{Commands, Reply, Request, State, Status};
 use crate::base::Format;
 use crate::base::Incompatible;
 use crate::base::json_lines::write_line;
 use crate::base::lock;
 use crate::base::{ExitHandle, ExitReason};
+use crate::devices::console::Remote;
 use crate::migration::send::{self, Observer, Progress};
 use crate::migration::{Vm, snapshot};
 use crate::profiler::agent::Agent;
@@ -39,10 +40,12 @@ pub struct Server {
     status: Mutex<Status>,
     exit: ExitHandle,
     agent: Agent,
+    console: Remote,
+    commands: Option<Arc<dyn Commands>>,
 }
 
 impl Server {
-    pub fn new(vm: Vm, log: Option<PathBuf>) -> Arc<Self> {
+    pub fn new(vm: Vm, log: Option<PathBuf>, commands: Option<Arc<dyn Commands>>) -> Arc<Self> {
         let manifest = &vm.manifest;
         Arc::new(Self {
             status: Mutex::new(Status {
@@ -56,6 +59,8 @@ impl Server {
             }),
             exit: vm.machine.exit_handle().clone(),
             agent: Agent::new(&vm.machine, &manifest.name, manifest.plan.counters.as_ref()),
+            console: vm.machine.console(),
+            commands,
             vm: Mutex::new(Some(vm)),
             vm_is_back: Condvar::new(),
         })
@@ -147,6 +152,30 @@ impl Server {
         self.exit.finish(Ok(ExitReason::Stopped));
     }
 
+    fn ensure_unpaused(&self) -> Result<()> {
+        let Status { name, state, .. } = &*lock(&self.status);
+        ensure!(
+            *state != State::Paused,
+            "{name} is paused; continue it with `pmcvm resume {name}`"
+        );
+        Ok(())
+    }
+
+    fn commands(&self, protocol: u32) -> Result<&dyn Commands> {
+        let name = lock(&self.status).name.clone();
+        let commands = self.commands.as_deref().with_context(|| {
+            format!(
+                "{name} runs a system of its own, and `exec` needs a VM from `pmcvm start`; use \
+                 `pmcvm console {name}`, or ssh through a published port"
+            )
+        })?;
+        ensure!(
+            protocol == pmcvm_protocol::VERSION,
+            "{name} was started by another release of pmcvm; use that one, or start the VM again"
+        );
+        self.ensure_unpaused().map(|()| commands)
+    }
+
     fn carry_out(&self, connection: &UnixStream) -> Result<()> {
         let (request, mut files) = read_request(connection)?;
         let reply = |reply: Reply| write_line(connection, &reply);
@@ -162,7 +191,10 @@ impl Server {
             Request::Pause => {
                 (self.with_vm(None, |vm| vm.machine.pause())).and_then(|()| reply(Reply::Done))
             }
-            Request::Resume => (self.with_vm(None, Vm::resume)).and_then(|()| reply(Reply::Done)),
+            Request::Resume => {
+                self.commands.iter().for_each(|it| it.note_resumption());
+                (self.with_vm(None, Vm::resume)).and_then(|()| reply(Reply::Done))
+            }
             Request::Stop => {
                 let _ = reply(Reply::Done);
                 self.stop();
@@ -172,6 +204,29 @@ impl Server {
                 reply(Reply::Watching(Box::new(self.agent.about.clone())))?;
                 self.agent
                     .serve(connection, &|| lock(&self.status).state.to_string());
+                Ok(())
+            }
+            Request::Exec { protocol } => {
+                let commands = self.commands(protocol)?;
+                reply(Reply::Executing(commands.workspace()))?;
+                commands.serve(connection, files.pop())
+            }
+            Request::Console { is_typed } => {
+                reply(Reply::Done)?;
+                // What follows the reply would be taken for the guest's output.
+                _ = self.console.serve(connection, is_typed);
+                Ok(())
+            }
+            Request::Shutdown => {
+                self.with_vm(None, |vm| {
+                    self.ensure_unpaused()?;
+                    if self.commands.is_none() {
+                        vm.machine.press_power_button();
+                    }
+                    Ok(())
+                })?;
+                reply(Reply::Done)?;
+                self.commands.iter().for_each(|it| it.power_off());
                 Ok(())
             }
             Request::Snapshot { stop } => {

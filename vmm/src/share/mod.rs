@@ -12,6 +12,7 @@
 //! | A device, a pipe or a socket of the host | Only files and directories are opened, and no device node is made |
 
 mod attributes;
+mod changes;
 mod creation;
 mod files;
 mod handles;
@@ -31,7 +32,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use fuse_backend_rs::api::filesystem::Entry;
-use nix::sys::stat::{Mode, umask};
 use rustix::fs::{CWD, OFlags, openat};
 use rustix::io::Errno;
 
@@ -84,8 +84,6 @@ pub struct Report {
 
 impl Share {
     /// It holds about this many `descriptors`, besides those of open files.
-    ///
-    /// Changes the process's umask for a moment, so no other thread may be creating files.
     pub fn new(directory: &Path, access: Access, descriptors: usize) -> Result<Self> {
         Self::hiding(
             directory,
@@ -123,30 +121,22 @@ impl Share {
             "{}: it belongs to the host's kernel or services",
             context()
         );
-        static UMASK_IN_USE: Mutex<()> = Mutex::new(());
-        let _alone = UMASK_IN_USE.lock();
-        let process_umask = umask(Mode::from_bits_truncate(0o077));
-        umask(process_umask);
         Ok(Self {
             directory: directory.into(),
             access,
             private,
-            umask: process_umask.bits(),
+            umask: crate::base::umask(),
             state: Mutex::new(State {
                 attributes: Attributes::new(&root, access)?,
-                nodes: Nodes::new(root, descriptors),
+                nodes: Nodes::new(root, access, descriptors),
                 handles: Handles::default(),
                 report: Report::default(),
             }),
         })
     }
 
-    pub fn umask(&self) -> u32 {
-        self.umask
-    }
-
-    /// For when the guest has ended. Files that it left open are flushed as `close` would.
-    pub fn report(&self) -> Report {
+    /// Gives what has happened since the last call. Open files are flushed as `close` would.
+    pub fn take_report(&self) -> Report {
         // A request that waits for a dead file server must not keep the process from ending.
         let give_up = Instant::now() + LONGEST_WAIT_FOR_REQUEST;
         while matches!(self.state.try_lock(), Err(TryLockError::WouldBlock)) {
@@ -165,7 +155,7 @@ impl Share {
         for (inode, error) in state.handles.flush_all() {
             self.note_loss(state, inode, &error);
         }
-        state.report.clone()
+        std::mem::take(&mut state.report)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

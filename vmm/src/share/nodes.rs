@@ -12,10 +12,14 @@ use std::io::Result;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use fuse_backend_rs::api::filesystem::ROOT_ID;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Statx, StatxFlags, makedev, openat, statx};
 use rustix::io::Errno;
+
+use super::Access;
+use super::changes::Version;
 
 /// No path has more components. Moves on the host can make the remembered parents a cycle.
 const DEEPEST: usize = 2048;
@@ -91,8 +95,12 @@ pub fn status(file: &File, name: &CStr) -> Result<Statx> {
 }
 
 pub struct Nodes {
-    known: HashMap<u64, Node>,
+    pub(super) known: HashMap<u64, Node>,
     by_identity: HashMap<Identity, u64>,
+    /// In a read-only share, which has this in place of `by_identity`, a node stands for one name.
+    /// The guest caches names there for good, so it must be told of each that the host changes.
+    pub(super) by_name: Option<HashMap<(u64, CString), u64>>,
+    pub(super) root_version: Option<Version>,
     root: Arc<File>,
     /// The others' descriptors.
     held: HashMap<u64, Arc<File>>,
@@ -102,10 +110,18 @@ pub struct Nodes {
     last: u64,
 }
 
-struct Node {
-    identity: Identity,
-    parent: u64,
-    name: CString,
+pub struct Node {
+    pub identity: Identity,
+    pub parent: u64,
+    pub name: CString,
+    /// The oldest that the guest may have cached. `None` once the name is gone.
+    pub version: Option<Version>,
+    /// When the guest last got its attributes.
+    pub told: Instant,
+    /// The guest's init is due to look its name up again.
+    pub is_outdated: bool,
+    /// Its name has a new node. Only a program that has it open still uses it.
+    pub is_retired: bool,
     /// The guest's lookups, and the nodes that name this one as their parent.
     references: u64,
     /// An open file may lose its name, so it stays held.
@@ -115,8 +131,10 @@ struct Node {
 }
 
 impl Nodes {
-    pub fn new(root: Found, most_held: usize) -> Self {
+    pub fn new(root: Found, access: Access, most_held: usize) -> Self {
         Self {
+            by_name: (access == Access::ReadOnly).then(HashMap::new),
+            root_version: Some(Version::of(&root.status)),
             known: HashMap::new(),
             by_identity: HashMap::new(),
             root: root.file.into(),
@@ -173,7 +191,9 @@ impl Nodes {
 
     fn hold(&mut self, inode: u64, file: Arc<File>) {
         if self.held.len() >= self.most_held + self.kept {
-            self.held.retain(|inode, _| self.known[inode].handles > 0);
+            let is_irreplaceable = |node: &Node| node.handles > 0 || node.is_retired;
+            self.held
+                .retain(|inode, _| is_irreplaceable(&self.known[inode]));
             self.kept = self.held.len();
         }
         self.held.insert(inode, file);
@@ -182,28 +202,49 @@ impl Nodes {
     /// Counts a lookup whose answer goes to the guest.
     pub fn add(&mut self, found: Found, parent: u64, name: &CStr) -> u64 {
         let identity = found.identity();
-        let inode = *self.by_identity.entry(identity).or_insert_with(|| {
-            self.last += 1;
-            self.last
-        });
-        let node = self.known.entry(inode).or_insert(Node {
+        let is_directory = |identity: Identity| identity.kind().is_dir();
+        let known = match &self.by_name {
+            // An overlay cannot let go of a directory that is in use, so its node follows its name.
+            Some(by_name) => by_name.get(&(parent, name.into())).filter(|inode| {
+                let former = self.known[inode].identity;
+                former == identity || is_directory(former) && is_directory(identity)
+            }),
+            None => self.by_identity.get(&identity),
+        };
+        let inode = known.copied().unwrap_or(self.last + 1);
+        self.last = self.last.max(inode);
+        let node = self.known.entry(inode).or_insert_with(|| Node {
             identity,
             parent: ROOT_ID,
             name: CString::default(),
+            version: Some(Version::of(&found.status)),
+            told: Instant::now(),
+            is_outdated: false,
+            is_retired: false,
             references: 0,
             handles: 0,
             is_displaced: false,
         });
         node.references += 1;
+        (node.identity, node.told, node.is_outdated) = (identity, Instant::now(), false);
+        match &mut self.by_name {
+            Some(by_name) => by_name.insert((parent, name.into()), inode),
+            None => self.by_identity.insert(identity, inode),
+        };
         self.hold(inode, found.file.into());
-        self.place(identity, parent, name);
+        self.move_to(inode, parent, name);
         inode
     }
 
     /// Records the way to a file, if the guest knows it.
     pub fn place(&mut self, identity: Identity, parent: u64, name: &CStr) {
-        if let Some(node) = (self.by_identity.get(&identity)).and_then(|it| self.known.get_mut(it))
-        {
+        if let Some(&inode) = self.by_identity.get(&identity) {
+            self.move_to(inode, parent, name);
+        }
+    }
+
+    fn move_to(&mut self, inode: u64, parent: u64, name: &CStr) {
+        if let Some(node) = self.known.get_mut(&inode) {
             (node.name, node.is_displaced) = (name.into(), false);
             let former_parent = std::mem::replace(&mut node.parent, parent);
             self.known.entry(parent).and_modify(|it| it.references += 1);
@@ -241,9 +282,21 @@ impl Nodes {
             if self.by_identity.get(&node.identity) == Some(&inode) {
                 self.by_identity.remove(&node.identity);
             }
+            self.retire(inode);
             self.held.remove(&inode);
             self.known.remove(&inode);
             (inode, count) = (parent, 1);
+        }
+    }
+
+    /// In a read-only share, the next lookup of its name makes a new node, with nothing cached.
+    pub fn retire(&mut self, inode: u64) {
+        if let (Some(by_name), Some(node)) = (&mut self.by_name, self.known.get_mut(&inode)) {
+            let place = (node.parent, node.name.clone());
+            if by_name.get(&place) == Some(&inode) {
+                by_name.remove(&place);
+            }
+            node.is_retired = true;
         }
     }
 

@@ -64,8 +64,9 @@ impl FileSystem for Share {
         self.state().nodes.forget(inode, count);
     }
 
-    fn getattr(&self, _: &Context, inode: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
+    fn getattr(&self, guest: &Context, inode: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
         let state = &mut *self.state();
+        state.nodes.tell(inode, guest.pid.cast_unsigned())?;
         let file = state.nodes.file(inode)?;
         Ok((
             state.attributes.of(&file, &status(&file, c"")?),

@@ -421,3 +421,40 @@ fn a_change_of_nothing_sets_the_status_change_time() {
     let time = |it: libc::stat64| (it.st_ctime, it.st_ctime_nsec);
     assert!(time(changed.unwrap().0) > time(before.attr));
 }
+
+#[test]
+fn each_change_to_a_file_that_the_guest_knows_is_given_once() {
+    for access in [Access::ReadOnly, Access::ReadWrite] {
+        let (host, share) = Host::new(access);
+        let (path, other) = (host.path("shared/file"), host.path("shared/other"));
+        // A file that has only just changed is given again, since it could change unseen.
+        let settle = || std::thread::sleep(Duration::from_millis(30));
+        let is_changed = || share.take_changes().contains(&"file".into());
+        let backdate = || File::open(&path)?.set_modified(std::time::UNIX_EPOCH);
+        let changes: [&dyn Fn() -> io::Result<()>; 4] = [
+            &|| fs::write(&path, "longer than before").and_then(|()| backdate()),
+            &|| fs::set_permissions(&path, fs::Permissions::from_mode(0o700)),
+            &|| fs::copy(&path, &other).and_then(|_| fs::rename(&other, &path)),
+            &|| fs::remove_file(&path),
+        ];
+        for change in changes {
+            settle();
+            find(&share, c"file");
+            assert!(!is_changed());
+            change().unwrap();
+            settle();
+            assert!(is_changed() && !is_changed());
+        }
+    }
+}
+
+#[test]
+fn a_rewritten_file_gets_a_new_node_unless_the_guest_may_be_writing_to_it() {
+    for (access, is_new) in [(Access::ReadOnly, true), (Access::ReadWrite, false)] {
+        let (host, share) = Host::new(access);
+        let before = find(&share, c"file");
+        fs::write(host.path("shared/file"), "rewritten").unwrap();
+        share.take_changes();
+        assert_eq!(find(&share, c"file") != before, is_new);
+    }
+}

@@ -53,19 +53,20 @@ fn workstation() -> Value {
         "vpmc.strict": false, "vpmc.baseline": null,
         "boot.kernel": "vm/boot\\vmlinuz", "boot.initrd": null, "boot.args": "quiet a=b",
         "scsi0:2.fileName": "vm/root.vmdk", "scsi0:10.fileName": "/images/data.img",
-        "boot.from": "auto", "firmware": "efi", "virtio.transport": "auto",
+        "boot.from": "auto", "firmware": "efi", "virtio.transport": "auto", "ethernet0.backend": "none",
         "ide1:0.deviceType": "cdrom-image", "ide1:0.fileName": "vm/installer.iso",
     })
 }
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let outcome = config(WORKSTATION, "")
-        .exits(0)
-        .says(&["does not provide: ethernet0, ide1:1\n"]);
+    let outcome = config(WORKSTATION, "").exits(0).says(&[
+        "does not provide: ide1:1\n",
+        "ethernet0 stays off; give --net user",
+    ]);
     assert_eq!(
         (outcome.json(), outcome.stderr.lines().count()),
-        (workstation(), 1)
+        (workstation(), 2)
     );
     let legacy = WORKSTATION.replace("UTF-8", "windows-1252");
     let legacy = encoding_rs::WINDOWS_1252.encode(&legacy).0.into_owned();

@@ -12,6 +12,7 @@ mod messages;
 mod migration;
 mod profiler;
 mod run;
+mod workspace;
 
 use std::fs;
 use std::process::Command;

@@ -16,6 +16,8 @@ const ALWAYS: &[c_long] = &[
     SYS_fstat, SYS_newfstatat, SYS_statx,
     // The control socket.
     SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_setsockopt, SYS_shutdown,
+    // To learn how passt has ended.
+    SYS_wait4,
     // Waiting and time.
     SYS_futex, SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_sched_yield,
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_restart_syscall,

@@ -17,25 +17,34 @@ const fn need(module: &'static str, option: &'static str) -> Need<'static> {
     Need { module, option }
 }
 
+/// For a module that the guest may do without.
+const fn wish(module: &'static str) -> Need<'static> {
+    Need {
+        module,
+        option: None,
+    }
+}
+
 const MMIO: Need = need("virtio_mmio", "CONFIG_VIRTIO_MMIO or CONFIG_VIRTIO_PCI");
 const PCI: Need = need("virtio_pci", "CONFIG_VIRTIO_PCI");
 const DISKS: Need = need("virtio_blk", "CONFIG_VIRTIO_BLK");
+const NETWORK: Need = need("virtio_net", "CONFIG_VIRTIO_NET");
+/// A disk may lack this kernel's modules, and without these it cannot hear `pmcvm shutdown`.
+const POWER_BUTTON: [Need; 2] = [wish("button"), wish("evdev")];
 const HOST_FILES: [Need; 3] = [
     need("virtio_console", "CONFIG_VIRTIO_CONSOLE"),
     need("virtiofs", "CONFIG_VIRTIO_FS"),
     need("overlay", "CONFIG_OVERLAY_FS"),
 ];
 /// File systems ask for this checksum by name as they mount, so it is not among their dependencies.
-const CHECKSUM: Need = Need {
-    module: "crc32c_generic",
-    option: None,
-};
+const CHECKSUM: Need = wish("crc32c_generic");
 
 /// Where a kernel's modules are, if they can be found.
 pub struct Drivers {
     release: String,
     tree: Option<Tree>,
     pub transport: Transport,
+    pub has_network: bool,
 }
 
 impl Drivers {
@@ -52,6 +61,7 @@ impl Drivers {
             release,
             tree,
             transport,
+            has_network: false,
         })
     }
 
@@ -65,14 +75,16 @@ impl Drivers {
             other => other,
         };
         let option = Some("that file system");
-        self.read([DISKS, CHECKSUM, Need { module, option }])
+        self.read(
+            [DISKS, CHECKSUM, Need { module, option }]
+                .into_iter()
+                .chain(POWER_BUTTON),
+        )
     }
 
     fn read<'a>(&self, needs: impl IntoIterator<Item = Need<'a>>) -> Result<Vec<Module>> {
-        let standard = virtio::STANDARD.iter().map(|model| Need {
-            module: model.driver,
-            option: None,
-        });
+        let standard = virtio::STANDARD.iter().map(|model| wish(model.driver));
+        let standard = standard.chain(self.has_network.then_some(NETWORK));
         let transport = match self.transport {
             Transport::Mmio => MMIO,
             Transport::Pci => PCI,
@@ -101,7 +113,7 @@ impl Drivers {
 
 pub fn build(drivers: Drivers, task: Task) -> Result<Vec<u8>> {
     let modules = match &task {
-        Task::Run(command) => drivers.for_command(!command.disks.is_empty())?,
+        Task::Serve(files) => drivers.for_command(!files.disks.is_empty())?,
         Task::Boot(root) => drivers.for_disk(root)?,
     };
     let mut archive = Archive::default();

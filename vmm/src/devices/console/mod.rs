@@ -1,5 +1,7 @@
 //! The guest's serial console, on our standard input and output.
 
+mod escapes;
+mod remote;
 mod silence;
 mod tail;
 mod terminal;
@@ -16,6 +18,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::timerfd::TimerFd;
 
+pub use escapes::Escapes;
+pub use remote::Remote;
 pub use silence::SilenceWatch;
 pub use tail::Tail;
 pub use terminal::RawTerminal;
@@ -24,8 +28,8 @@ use crate::base::lock;
 use crate::base::{ExitHandle, ExitReason};
 use crate::devices::serial::SerialPort;
 
-/// Ctrl-A, as in QEMU and screen. Ctrl-C belongs to the guest.
-const ESCAPE: u8 = 0x01;
+/// SeaBIOS turns off the terminal's wrapping of long lines, and nothing turns it on again.
+pub const WRAP_LINES: &[u8] = b"\x1b[?7h";
 const MOST_BACKLOG: usize = 64 * 1024;
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -66,7 +70,7 @@ pub struct Input {
     unsent: Vec<u8>,
     retry: TimerFd,
     terminal: Option<RawTerminal>,
-    escaped: bool,
+    escapes: Escapes,
     exit: ExitHandle,
 }
 
@@ -90,7 +94,7 @@ impl Input {
             unsent: Vec::new(),
             retry: TimerFd::new()?,
             terminal,
-            escaped: false,
+            escapes: Escapes::default(),
             exit,
         })
     }
@@ -145,14 +149,12 @@ impl Input {
     }
 
     fn without_escapes(&mut self, typed: &[u8]) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        for &byte in typed {
-            match (std::mem::take(&mut self.escaped), byte) {
-                (false, ESCAPE) if self.terminal.is_some() => self.escaped = true,
-                (true, b'x') => self.exit.finish(Ok(ExitReason::Stopped)),
-                (false, _) | (true, ESCAPE) => bytes.push(byte),
-                (true, _) => bytes.extend([ESCAPE, byte]),
-            }
+        if self.terminal.is_none() {
+            return typed.into();
+        }
+        let (bytes, stops) = self.escapes.strip(typed, b'x');
+        if stops {
+            self.exit.finish(Ok(ExitReason::Stopped));
         }
         bytes
     }

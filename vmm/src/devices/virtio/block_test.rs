@@ -144,6 +144,8 @@ fn a_write_that_is_partly_over_a_backing_file_lands_whole() {
         driver.request(0, &[Readable(&header(4, 0)), Writable(1)]).0,
         [OK]
     );
-    in_folder("cp top.qcow2 unlocked.qcow2; qemu-img convert -O raw unlocked.qcow2 all.raw");
+    in_folder(
+        "mkdir unlocked; cp *.* unlocked; qemu-img convert -O raw unlocked/top.qcow2 all.raw",
+    );
     assert!(fs::read(folder.path().join("all.raw")).unwrap() == expected);
 }

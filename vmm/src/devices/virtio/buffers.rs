@@ -49,6 +49,11 @@ impl<'a> Buffers<'a> {
         self.size
     }
 
+    pub fn append(&mut self, mut more: Self) {
+        self.slices.append(&mut more.slices);
+        self.size += more.size;
+    }
+
     pub fn take_last_byte(&mut self) -> Option<Slice<'a>> {
         let last = self.slices.pop_back()?;
         let (rest, byte) = last.split_at(last.len() - 1).ok()?;

@@ -33,6 +33,7 @@ pub struct Channel {
     announcements: VecDeque<u16>,
     /// How much of the first request in the transmit queue the socket has taken.
     transmitted: usize,
+    is_congested: bool,
     buffer: Vec<u8>,
 }
 
@@ -45,6 +46,7 @@ impl Channel {
             socket,
             announcements: VecDeque::new(),
             transmitted: 0,
+            is_congested: false,
             buffer: vec![0; PIECE_SIZE],
         };
         Ok((channel, other_end))
@@ -89,6 +91,7 @@ impl Device for Channel {
     fn serve(&mut self, queues: &mut Queues) -> Result<(), BrokenQueue> {
         self.serve_control(queues)?;
         let memory = queues.memory;
+        self.is_congested = false;
         queues.drain(TRANSMIT, |chain| {
             let mut data = Reader::new(memory, chain)?.split_at(self.transmitted)?;
             while let Ok(count @ 1..) = data.read(&mut self.buffer) {
@@ -96,7 +99,10 @@ impl Device for Channel {
                 while !piece.is_empty() {
                     let taken = match self.socket.write(piece) {
                         Ok(taken) => taken,
-                        Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                            self.is_congested = true;
+                            return Ok(None);
+                        }
                         // The host has stopped listening.
                         Err(_) => piece.len(),
                     };
@@ -125,6 +131,10 @@ impl Device for Channel {
 
     fn backend(&self) -> Option<BorrowedFd<'_>> {
         Some(self.socket.as_fd())
+    }
+
+    fn is_congested(&self) -> bool {
+        self.is_congested
     }
 }
 

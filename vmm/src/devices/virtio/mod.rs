@@ -8,6 +8,7 @@ mod buffers;
 mod channel;
 mod fs;
 pub mod mmio;
+mod net;
 pub mod pci;
 mod queues;
 mod registers;
@@ -20,6 +21,7 @@ use std::os::fd::BorrowedFd;
 pub use block::Block;
 pub use channel::Channel;
 pub use fs::FileSystem;
+pub use net::Net;
 use queues::Queues;
 use serde::{Deserialize, Serialize};
 
@@ -66,9 +68,14 @@ pub trait Device: Send {
     /// Forgets what the driver has set up.
     fn reset(&mut self) {}
 
-    /// A host file that calls for [`Device::serve`] whenever it turns readable or writable.
+    /// A host file that calls for [`Device::serve`] whenever it turns readable.
     fn backend(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// Whether it also waits for the backend to turn writable, which that does at each of its peer's reads.
+    fn is_congested(&self) -> bool {
+        false
     }
 }
 

@@ -4,7 +4,7 @@
 //! turns, [`Registers`] and the transport's own are all the state that a disk has.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Once};
 use std::{panic, thread};
@@ -66,19 +66,22 @@ impl<I: Interrupts> Worker<I> {
 
     pub fn spawn(&self, exit: ExitHandle) -> io::Result<()> {
         let wake_ups = Epoll::new()?;
-        let watch = |file, events| {
-            let event = EpollEvent::new(events | EventSet::EDGE_TRIGGERED, 0);
-            wake_ups.ctl(ControlOperation::Add, file, event)
-        };
         // Every write to an eventfd is an edge, so it never has to be read.
-        watch(self.doorbell().as_raw_fd(), EventSet::IN)?;
-        if let Some(backend) = lock(&self.0.state).device.backend() {
-            watch(backend.as_raw_fd(), EventSet::IN | EventSet::OUT)?;
+        wake_ups.ctl(
+            ControlOperation::Add,
+            self.doorbell().as_raw_fd(),
+            edges(false),
+        )?;
+        let backend = (lock(&self.0.state).device.backend()).map(|it| it.as_raw_fd());
+        if let Some(backend) = backend {
+            wake_ups.ctl(ControlOperation::Add, backend, edges(false))?;
         }
 
         let shared = Arc::clone(&self.0);
         let work = move || {
-            if panic::catch_unwind(panic::AssertUnwindSafe(|| shared.work(&wake_ups))).is_err() {
+            if panic::catch_unwind(panic::AssertUnwindSafe(|| shared.work(&wake_ups, backend)))
+                .is_err()
+            {
                 exit.finish(Err(anyhow!("a bug in pmcvm stopped a virtio device")));
             }
         };
@@ -164,10 +167,26 @@ impl<I> Drop for Worker<I> {
     }
 }
 
+fn edges(of_output_too: bool) -> EpollEvent {
+    let output = if of_output_too {
+        EventSet::OUT
+    } else {
+        EventSet::empty()
+    };
+    EpollEvent::new(EventSet::IN | output | EventSet::EDGE_TRIGGERED, 0)
+}
+
 impl<I: Interrupts> Shared<I> {
-    fn work(&self, wake_ups: &Epoll) {
+    fn work(&self, wake_ups: &Epoll, backend: Option<RawFd>) {
+        let mut is_congested = false;
         while !self.stopping.load(SeqCst) {
             if !self.take_turn() {
+                if let Some(backend) = backend
+                    && is_congested != lock(&self.state).device.is_congested()
+                {
+                    is_congested ^= true;
+                    _ = wake_ups.ctl(ControlOperation::Modify, backend, edges(is_congested));
+                }
                 // A signal only brings an idle turn.
                 _ = wake_ups.wait(-1, &mut [EpollEvent::default(); 2]);
             }

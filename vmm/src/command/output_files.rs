@@ -1,27 +1,46 @@
-//! A share with one file, whose writes go to our standard output.
+//! A share with a file for each command, whose writes go to its caller's standard output.
 //!
 //! It serves an output that is redirected to a file. A pipe in its place would change what programs
 //! do, and a socket cannot be opened again as `/dev/stdout`.
 
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::Result;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::stat64;
 use fuse_backend_rs::api::filesystem::{
     Context, Entry, FileSystem, FsOptions, OpenOptions, ROOT_ID, SetattrValid, ZeroCopyReader,
 };
+use rustix::io::Errno;
 
 use super::streams::write_all;
+use crate::base::lock;
 use crate::share::Files;
 
-const FILE_ID: u64 = ROOT_ID + 1;
 /// Each write is a round trip, so the C library should buffer this much.
 const BLOCK_SIZE: u32 = 64 * 1024;
 const LARGEST_WRITE: u32 = 1 << 20;
 
-pub struct OutputFile(pub File);
+/// By inode, which follows from the command's number.
+#[derive(Default)]
+pub struct OutputFiles(Mutex<HashMap<u64, Arc<File>>>);
+
+impl OutputFiles {
+    pub fn add(&self, command: u32, file: File) {
+        lock(&self.0).insert(inode_of(command), file.into());
+    }
+
+    pub fn remove(&self, command: u32) {
+        lock(&self.0).remove(&inode_of(command));
+    }
+}
+
+fn inode_of(command: u32) -> u64 {
+    ROOT_ID + 1 + u64::from(command)
+}
 
 fn describe(inode: u64) -> Entry {
     let mut entry = Entry {
@@ -40,9 +59,9 @@ fn describe(inode: u64) -> Entry {
     entry
 }
 
-impl Files for OutputFile {}
+impl Files for OutputFiles {}
 
-impl FileSystem for OutputFile {
+impl FileSystem for OutputFiles {
     type Inode = u64;
     type Handle = u64;
 
@@ -50,8 +69,9 @@ impl FileSystem for OutputFile {
         Ok(FsOptions::BIG_WRITES | FsOptions::MAX_PAGES)
     }
 
-    fn lookup(&self, _: &Context, _: u64, _: &CStr) -> Result<Entry> {
-        Ok(describe(FILE_ID))
+    fn lookup(&self, _: &Context, _: u64, name: &CStr) -> Result<Entry> {
+        let command = name.to_string_lossy().parse().map_err(|_| Errno::NOENT)?;
+        Ok(describe(inode_of(command)))
     }
 
     fn getattr(&self, _: &Context, inode: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
@@ -88,7 +108,7 @@ impl FileSystem for OutputFile {
     fn write(
         &self,
         _: &Context,
-        _: u64,
+        inode: u64,
         _: u64,
         from: &mut dyn ZeroCopyReader,
         size: u32,
@@ -98,8 +118,10 @@ impl FileSystem for OutputFile {
         _: u32,
         _: u32,
     ) -> Result<usize> {
+        // A process may outlive the command that started it.
+        let file = lock(&self.0).get(&inode).cloned().ok_or(Errno::PIPE)?;
         let mut data = vec![0; size.min(LARGEST_WRITE) as usize];
         from.read_exact(&mut data)?;
-        write_all(&self.0, &data).map(|()| data.len())
+        write_all(&file, &data).map(|()| data.len())
     }
 }

@@ -30,3 +30,26 @@ fn what_cannot_be_writable_is_refused_with_the_cause() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_guest_with_its_own_root_has_only_that_and_the_writable_directories() {
+    let workspace = Workspace {
+        root: Some("/images/alpine".into()),
+        writable: vec!["/home/ada/work".into()],
+        ..Workspace::default()
+    };
+    for (hosts, guests) in [
+        ("/images/alpine", Some("/")),
+        ("/images/alpine/usr/src", Some("/usr/src")),
+        ("/home/ada/work/sub", Some("/home/ada/work/sub")),
+        ("/home/ada", None),
+        ("/images/alpine2", None),
+    ] {
+        assert_eq!(
+            in_guest(&workspace, Path::new(hosts)),
+            guests.map(PathBuf::from)
+        );
+    }
+    assert_eq!(root_directory(Path::new("/usr/..")).unwrap(), None);
+    assert!(root_directory(Path::new("/etc/passwd")).is_err());
+}
