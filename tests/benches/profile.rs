@@ -1,9 +1,7 @@
 //! What watching costs a busy guest: all instructions on the host's one CPU, by the lab's meter, so
 //! the watching command's own are included.
 
-use std::process::Command;
-
-use system_tests::{Guest, Output, Session, root, run};
+use system_tests::{Guest, Output, Session, root};
 
 const MOST_PERCENT: f64 = 3.0;
 /// The arguments of `everywhere`, for about a second each.
@@ -26,12 +24,8 @@ fn instructions(meter: &Output) -> u64 {
 #[test]
 fn a_spinning_guest() {
     let mut session = Session::in_lab("profile-cost", "--exact");
-    let program = session.input("everywhere");
-    let sources = ["tests/guest/everywhere.c", "guest-images/workloads/work.c"];
-    run(Command::new("cc")
-        .args(["-O2", "-static", "-o"])
-        .arg(&program)
-        .args(sources));
+    let sources = "tests/guest/everywhere.c guest-images/workloads/work.c";
+    let program = session.compile("everywhere", &format!("-O2 -static {sources}"));
 
     let mut guest = (Guest::new("6.12-cloud")
         .with(&format!("{}=/usr/bin/everywhere", program.display())))

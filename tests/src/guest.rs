@@ -58,6 +58,20 @@ impl Guest {
         self
     }
 
+    /// Loads these modules of one of [`debian_kernel`]'s versions, in this order, unless they are
+    /// built in.
+    pub fn loading(mut self, version: &str, modules: &str) -> Self {
+        for module in modules.split(' ') {
+            let mut find = Command::new("find");
+            find.arg(debian_kernel(version));
+            let path = run(find.args(["-name", &format!("{module}.ko*")]));
+            if let Some((_, name)) = path.rsplit_once('/') {
+                self = (self.with(&format!("{path}=/{name}"))).then(&format!("insmod /{name}"));
+            }
+        }
+        self
+    }
+
     /// Adds lines whose output and status [`Output::check`](crate::Output::check) finds again.
     pub fn check(mut self, name: &str, commands: &str) -> Self {
         // Writing to the console while measuring would add to the counts.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use crate::{Cpu, Guest, IN_LAB, Output, PMCVM, USE_CPU, root, uses_latest};
+use crate::{Cpu, Guest, IN_LAB, Output, PMCVM, USE_CPU, root, run, uses_latest};
 
 /// Self-tests of ciphers and of an entropy source take seconds under emulation.
 const KERNEL_ARGS: &str = "loglevel=1 cryptomgr.notests initcall_blacklist=jent_mod_init";
@@ -68,6 +68,14 @@ impl Session {
     pub fn file(&mut self, name: &str, contents: impl AsRef<[u8]>) -> &mut Self {
         fs::write(self.input(name), contents).unwrap();
         self
+    }
+
+    /// Builds `$IN/NAME` with the C compiler. `arguments` are its sources in the checkout, and flags.
+    pub fn compile(&self, name: &str, arguments: &str) -> PathBuf {
+        let mut cc = Command::new("cc");
+        cc.args(["-Wall", "-Wextra", "-Werror", "-o"]);
+        run(cc.arg(self.input(name)).args(arguments.split(' ')));
+        self.input(name)
     }
 
     /// Adds lines of bash whose output and status are kept under `name`.

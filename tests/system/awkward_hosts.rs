@@ -1,9 +1,8 @@
 //! Hosts that share their counters, lack them, or count badly. Counts are right, or the user is told.
 
-use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{Guest, LAB_CPU, Results, Session, assert_near, run};
+use system_tests::{Guest, LAB_CPU, Results, Session, assert_near};
 
 use crate::common::{self, KNOWN_LOOP, assert_known_loop};
 
@@ -263,9 +262,7 @@ fn add_steps_for_two_cpus(session: &mut Session) {
         until grep -qs up= log; do sleep 0.01; done
         cat /proc/$vm/task/*/status | grep -E '^(Name|Cpus_allowed_list)' | cut -f2 | tr '\\n' ' '; kill $vm"
     );
-    let mut gcc = Command::new("gcc");
-    let flags = "-Wall -Wextra -Werror -shared -fPIC tests/guest/one-pmu.c -o";
-    run(gcc.args(flags.split(' ')).arg(session.input("one-pmu.so")));
+    session.compile("one-pmu.so", "-shared -fPIC tests/guest/one-pmu.c");
     let three = session.bare_command("three", THREE_COUNTS);
     let strayed = format!(
         "mkfifo keys; exec 7<>keys; rm log

@@ -19,10 +19,7 @@ const APP_BRANCHES: u64 = 20_000_000;
 /// A session whose steps are the functions in `command.sh`.
 pub fn session(name: &str) -> Session {
     let mut session = Session::in_lab(name, "--exact");
-    let mut compile = Command::new("cc");
-    run(compile
-        .args(["-O1", "-g", "tests/guest/app.c", "-o"])
-        .arg(session.input("app")));
+    session.compile("app", "-O1 -g tests/guest/app.c");
     let kernels =
         KERNELS.map(|version| format!("add_kernel {version} {:?}", debian_kernel(version)));
     let steps = root().join("tests/system/command.sh");

@@ -14,19 +14,7 @@ const GDB: &str = "perf stat -x, -e branches:u gdb -nx -batch -ex 'watch *(long 
 static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     install_packages(&["gdb", "rr"]);
     let mut session = Session::new("debuggers");
-    let program = session.input("threads");
-    let mut compile = std::process::Command::new("gcc");
-    compile.args([
-        "-O1",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-pthread",
-        "-no-pie",
-        "tests/guest/threads.c",
-        "-o",
-    ]);
-    system_tests::run(compile.arg(&program));
+    let program = session.compile("threads", "-O1 -pthread -no-pie tests/guest/threads.c");
 
     let mut guest = Guest::new("6.12")
         .with("gdb")

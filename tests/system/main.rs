@@ -23,3 +23,4 @@ mod reruns;
 mod sampling;
 mod scenarios;
 mod side_effects;
+mod workspace;

@@ -1,9 +1,8 @@
 //! The PC itself, under SeaBIOS and a guest of one sector.
 
-use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{Results, install_packages, run};
+use system_tests::{Results, install_packages};
 
 use crate::{common, migration};
 
@@ -29,15 +28,9 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         ("last", "reboots.S", 1),
         ("key", "key.S", 0),
     ] {
-        let mut gcc = Command::new("gcc");
-        gcc.args([
-            "-nostdlib",
-            "-static",
-            "-Wl,--oformat=binary,-Ttext=0x7c00,--build-id=none",
-        ]);
-        gcc.arg(format!("-DBOOTS={boots}"))
-            .arg(format!("tests/system/firmware/{source}"));
-        run(gcc.arg("-o").arg(session.input(&format!("{name}.raw"))));
+        let flags = "-nostdlib -static -Wl,--oformat=binary,-Ttext=0x7c00,--build-id=none";
+        let arguments = format!("{flags} -DBOOTS={boots} tests/system/firmware/{source}");
+        session.compile(&format!("{name}.raw"), &arguments);
     }
     let few = "pmcvm run --disk few.raw --boot disk --timeout 60";
     let key = "pmcvm run --disk key.raw --boot disk --timeout 10";

@@ -97,7 +97,7 @@ fn add_boot(session: &mut Session, name: &str, guest: &Guest, command: &str) {
 
 /// In `hybrid` mode, with a snapshot and a migration in the first boot. `extra` adds to either boot.
 fn add_travels(session: &mut Session, boot: &str, image: &str, extra: [fn(Guest) -> Guest; 2]) {
-    let rounds = migration::compile(session, "rounds.S", &["-nostdlib"]);
+    let rounds = migration::compile_rounds(session);
     let total = "cat stat; echo rounds=$(od -An -tu8 counted | tr -d ' ')";
     let guest = two_boots(
         |guest| extra[0](guest).then(LONG_COUNT).check("travels", total),

@@ -1,9 +1,8 @@
 //! A command's files: what it sees of an ordinary host, and that no write is lost in silence.
 
-use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{Output, Results, install_packages, root, run};
+use system_tests::{Output, Results, install_packages, root};
 
 use crate::{command, common};
 
@@ -19,10 +18,8 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     install_packages(&["acl", "e2fsprogs", "kmod"]);
     let mut session = command::session("host-files");
     for (source, flags) in PROGRAMS {
-        let mut cc = Command::new("cc");
-        cc.args(["-O1", "-Wall", "-Werror"]).args(flags.split(' '));
-        let program = session.input(source).with_extension("");
-        run(cc.arg(format!("{SOURCES}/{source}")).arg("-o").arg(program));
+        let (name, _) = source.split_once('.').unwrap();
+        session.compile(name, &format!("-O1 {flags} {SOURCES}/{source}"));
     }
     let steps = root().join(SOURCES).join("steps.sh");
     let set_up = format!("source {steps:?}; cp -r $IN /srv/bin; PATH=/srv/bin:$PATH");

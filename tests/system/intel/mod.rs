@@ -7,10 +7,9 @@ mod migration;
 mod shares;
 mod silicon;
 
-use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{Guest, Results, Session, run};
+use system_tests::{Guest, Results, Session};
 
 const MODES: [&str; 3] = ["hybrid", "guest", "vcpu"];
 
@@ -45,14 +44,12 @@ fn main_job(cpu: &str) -> Results {
 fn session(name: &str, cpu: &str, options: &str) -> Session {
     let mut session = Session::in_lab(&format!("intel-{name}"), &format!("--cpu {cpu} {options}"));
     let work = "guest-images/workloads/work.c";
-    for (program, source) in [
-        ("work", None),
-        ("probe", Some("tests/guest/probe.c")),
-        ("topdown", Some("tests/guest/topdown.c")),
-    ] {
-        let mut gcc = Command::new("gcc");
-        gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-static", work]);
-        run(gcc.args(source).arg("-o").arg(session.input(program)));
+    session.compile("work", &format!("-O2 -static {work}"));
+    for program in ["probe", "topdown"] {
+        session.compile(
+            program,
+            &format!("-O2 -static {work} tests/guest/{program}.c"),
+        );
     }
     session.step(
         "programs",

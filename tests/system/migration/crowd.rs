@@ -2,7 +2,7 @@
 
 use system_tests::{Guest, Session};
 
-use super::{BRANCHES_PER_ROUND, compile};
+use super::{BRANCHES_PER_ROUND, compile_rounds};
 use crate::common::{self, BAD_LOG_LINES};
 
 const PAUSES: u64 = 200;
@@ -24,7 +24,7 @@ read -r _; touch stop; wait";
 #[ignore = "slow: four Linux guests"]
 fn four_guests_on_two_cpus_count_exactly_while_one_is_paused_again_and_again() {
     let mut session = Session::in_lab("crowd", "--exact --cpus 2");
-    let rounds = compile(&session, "rounds.S", &["-nostdlib"]);
+    let rounds = compile_rounds(&session);
     let guest = Guest::unpacked("6.12-cloud")
         .with(&format!("{}=/usr/bin/rounds", rounds.display()))
         .then(WORK);

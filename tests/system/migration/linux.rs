@@ -1,8 +1,8 @@
 //! `perf stat` on one vCPU and `perf record` on the other, while the guest is paused, saved and moved.
 
-use system_tests::{Guest, Results, debian_kernel, run};
+use system_tests::{Guest, Results};
 
-use super::{BRANCHES_PER_ROUND, compile, session};
+use super::{BRANCHES_PER_ROUND, compile_rounds, session};
 use crate::common::{self, BAD_LOG_LINES};
 
 const MIGRATIONS: u64 = 20;
@@ -12,7 +12,7 @@ const SAMPLES_PER_ROUND: u64 = 2;
 /// the guest's interrupts seem slow, and it would lower its own sampling rate if it were allowed to.
 const WORK: &str = "\
 echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
-insmod /virtio_mmio.ko.xz; insmod /virtio_blk.ko.xz; exec 3</dev/vda
+exec 3</dev/vda
 taskset 1 perf stat -x, -o stat -e branches:u rounds >counted &
 taskset 2 perf record -N --no-bpf-event -c 500000 -e branches:u -o data sh -c 'exec rounds >sampled' 2>record &
 until [ $(pidof rounds | wc -w) = 2 ]; do sleep 0.1; done; echo ready
@@ -29,16 +29,10 @@ const SLOW_DOWN: &str = "renice 10 $(ps -eLo tid,comm | awk '/vcpu/ {print $1}')
 fn travel(model: &str) -> Results {
     let session = &mut session(&format!("migration-{model}"));
     session.take_short_turns();
-    let rounds = compile(session, "rounds.S", &["-nostdlib"]);
-    let mut guest =
-        Guest::unpacked("6.12-cloud").with(&format!("{}=/usr/bin/rounds", rounds.display()));
-    for module in ["virtio_mmio.ko.xz", "virtio_blk.ko.xz"] {
-        let mut find = std::process::Command::new("find");
-        let path = run(find
-            .arg(debian_kernel("6.12-cloud"))
-            .args(["-name", module]));
-        guest = guest.with(&format!("{path}=/{module}"));
-    }
+    let rounds = compile_rounds(session);
+    let guest = Guest::unpacked("6.12-cloud")
+        .with(&format!("{}=/usr/bin/rounds", rounds.display()))
+        .loading("6.12-cloud", "virtio_mmio virtio_blk");
     let guest = (guest.without_kernel_symbols().then(WORK))
         .check(
             "stat",

@@ -8,10 +8,9 @@ mod mishaps;
 mod verbs;
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::LazyLock;
 
-use system_tests::{Output, Results, Session, run};
+use system_tests::{Output, Results, Session};
 
 use crate::common;
 
@@ -53,11 +52,7 @@ pub fn session(name: &str) -> Session {
 
 fn session_on(name: &str, host: &str) -> Session {
     let mut session = Session::in_lab(name, &format!("--exact {host}"));
-    compile(
-        &session,
-        "meddle.c",
-        &["-O2", "-Wall", "-Wextra", "-Werror"],
-    );
+    session.compile("meddle", "-O2 -static tests/system/migration/meddle.c");
     session.step(
         "helpers",
         concat!(include_str!("helpers.sh"), "cp $IN/meddle bin/"),
@@ -65,12 +60,11 @@ fn session_on(name: &str, host: &str) -> Session {
     session
 }
 
-pub fn compile(session: &Session, source: &str, flags: &[&str]) -> PathBuf {
-    let program = session.input(source).with_extension("");
-    let mut gcc = Command::new("gcc");
-    gcc.args(flags).arg("-static").arg("-o").arg(&program);
-    run(gcc.arg(format!("tests/system/migration/{source}")));
-    program
+pub fn compile_rounds(session: &Session) -> PathBuf {
+    session.compile(
+        "rounds",
+        "-nostdlib -static tests/system/migration/rounds.S",
+    )
 }
 
 /// For a step that ended with the `finish` of a [`WAITING`] guest.

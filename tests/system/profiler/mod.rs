@@ -5,11 +5,10 @@ mod slow;
 mod stat;
 mod tax;
 
-use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::Value;
-use system_tests::{Guest, Results, Session, debian_kernel, root, run};
+use system_tests::{Guest, Results, Session, debian_kernel, root};
 
 use crate::common::KNOWN_LOOP;
 
@@ -26,17 +25,8 @@ const READ_RANDOM: &str = "dd if=/dev/urandom of=/dev/null bs=64k count=";
 
 fn session(name: &str, options: &str) -> Session {
     let mut session = Session::in_lab(name, options);
-    run(Command::new("cc")
-        .args([
-            "-O2",
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-static",
-            "tests/guest/everywhere.c",
-        ])
-        .args(["guest-images/workloads/work.c", "-o"])
-        .arg(session.input("everywhere")));
+    let sources = "tests/guest/everywhere.c guest-images/workloads/work.c";
+    session.compile("everywhere", &format!("-O2 -static {sources}"));
     let [helpers, steps] = ["migration/helpers.sh", "profiler/steps.sh"]
         .map(|file| root().join("tests/system").join(file));
     session.step("set-up", &format!("source {helpers:?}; source {steps:?}"));
