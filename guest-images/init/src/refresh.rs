@@ -22,10 +22,17 @@ pub fn drop_names(files: &Files) {
     }
 }
 
-/// The files of which the guest goes on seeing another version than the host's latest, each with
-/// its share's number.
+/// The files of which the guest goes on seeing another version than the host's latest.
 #[derive(Default)]
-pub struct StaleFiles(Vec<(usize, Path)>);
+pub struct StaleFiles(Vec<StaleFile>);
+
+#[derive(PartialEq)]
+struct StaleFile {
+    share: usize,
+    path: Path,
+    /// The version that the guest has written, if any.
+    own: Option<Status>,
+}
 
 impl StaleFiles {
     /// For a file or a directory that the host has changed.
@@ -61,35 +68,44 @@ impl StaleFiles {
     fn note(&mut self, number: usize, share: &Share, parts: &[&[u8]]) {
         let mut path: Path = [0; _];
         (path.iter_mut().zip(parts.iter().copied().flatten())).for_each(|(to, from)| *to = *from);
-        let is_new = self.0.len() < MOST_STALE_FILES && !self.0.contains(&(number, path));
-        if is_new && stale(share, &path).is_some() {
-            self.0.push((number, path));
+        let Some((own, _)) = stale(share, &path) else {
+            return;
+        };
+        let file = StaleFile {
+            share: number,
+            path,
+            own,
+        };
+        if self.0.len() < MOST_STALE_FILES && !self.0.contains(&file) {
+            self.0.push(file);
         }
     }
 
     /// Gives the whole path of each that still is.
     pub fn name_each(&mut self, files: &Files, mut found: impl FnMut(&[u8])) {
-        self.0.retain(|(number, path)| {
-            let whole = stale(&files.shares[*number], path);
-            whole.map(|whole| found(&whole)).is_some()
+        self.0.retain(|file| {
+            // The guest may have written it again, by a clock that is behind the host's.
+            let still = stale(&files.shares[file.share], &file.path).filter(|it| it.0 == file.own);
+            still.map(|(_, whole)| found(&whole)).is_some()
         });
     }
 }
 
-/// Returns its whole path if it is stale.
-fn stale(share: &Share, path: &Path) -> Option<Vec<u8>> {
+/// If it is stale, returns the guest's own version and its whole path.
+fn stale(share: &Share, path: &Path) -> Option<(Option<Status>, Vec<u8>)> {
     let (overlay, path) = (
         share.overlay.as_ref()?,
         CStr::from_bytes_until_nul(path).ok()?,
     );
     let hosts = status(&share.root, path, true).filter(|it| !it.is_directory)?;
-    let is_stale = match status(&overlay.upper, path, false) {
+    let own = status(&overlay.upper, path, false);
+    let is_stale = match own {
         Some(own) => own.changed < hosts.changed,
         None => status(&overlay.merged, path, false) != Some(hosts),
     };
     let mut names = path.to_bytes().split(|&byte| byte == b'/');
     (is_stale && !names.any(|name| UNREPORTED_NAMES.contains(&name)))
-        .then(|| [overlay.prefix(), b"/", path.to_bytes()].concat())
+        .then(|| (own, [overlay.prefix(), b"/", path.to_bytes()].concat()))
 }
 
 fn status(top: &Fd, path: &CStr, afresh: bool) -> Option<Status> {
