@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
@@ -13,6 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll, ppoll};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::{Commands, Reply, Request, State, Status};
@@ -285,7 +286,7 @@ fn migrate(
     vm: &mut Vm,
     socket: &UnixStream,
     options: send::Options,
-    mut connection: &UnixStream,
+    connection: &UnixStream,
 ) -> Result<()> {
     let fate = &OnceLock::new();
     let mut observer = Command {
@@ -293,16 +294,18 @@ fn migrate(
         fate,
         last_report: Instant::now(),
     };
-    connection.set_read_timeout(Some(options.timeout))?;
+    // A socket's own timeout may be an eighth late.
+    let limit = options.timeout.min(Duration::from_secs(u32::MAX.into()));
     let summary = thread::scope(|scope| {
         thread::Builder::new().spawn_scoped(scope, move || {
-            let reason = match connection.read(&mut [0]) {
-                Ok(_) => "the migration was cancelled".to_owned(),
-                Err(_) => format!(
+            let command = PollFd::new(connection.as_fd(), PollFlags::POLLIN);
+            let reason = match ppoll(&mut [command], Some(limit.into()), None) {
+                Ok(0) => format!(
                     "the migration did not finish within --timeout {}; raise that, or raise \
                      --downtime if the guest changes its memory faster than it can be sent",
                     options.timeout.as_secs_f64()
                 ),
+                _ => "the migration was cancelled".to_owned(),
             };
             if fate.set(Some(reason)).is_ok() {
                 let _ = socket.shutdown(Shutdown::Both);
@@ -346,7 +349,6 @@ impl Observer for Command<'_> {
 
 /// A command that has been suspended must not hold up the guest.
 fn has_room(connection: &UnixStream) -> bool {
-    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-    let writable = PollFd::new(std::os::fd::AsFd::as_fd(connection), PollFlags::POLLOUT);
+    let writable = PollFd::new(connection.as_fd(), PollFlags::POLLOUT);
     poll(&mut [writable], PollTimeout::ZERO) == Ok(1)
 }
