@@ -29,7 +29,7 @@ pub fn add_steps(session: &mut Session, start: &str) {
         .step("list", "pmcvm pause 'my vm' && pmcvm list --json")
         .step("stays-paused", "pmcvm migrate 'my vm' 'exec:pmcvm receive -' && pmcvm list")
         .step("unknown", "pmcvm resume other")
-        .step("stop", "pmcvm resume 'my vm' && pmcvm stop 'my vm' && ls pmcvm")
+        .step("stop", "pmcvm resume 'my vm' && pmcvm stop 'my vm' && pmcvm wait 'my vm' && ls pmcvm")
         .step("killed", &format!("start {halting}; kill -9 $!; wait; pmcvm list --json && ls pmcvm >&2"))
         .step("own-pmu", &format!(
             "{halting} --name k --detach --freeze-mode guest --set vpmc.backend=kvm; pmcvm snapshot k k"
@@ -134,7 +134,9 @@ fn a_detached_vm_is_found_by_its_name() {
     let vm = &RESULTS.step("list").exits(0).json()["vms"][0];
     assert_eq!([&vm["name"], &vm["state"]], ["my vm", "paused"]);
     RESULTS.step("unknown").exits(2).says(&["you have my vm"]);
-    assert_eq!(RESULTS.step("stop").exits(0).stdout, "");
+    // All that it leaves is its status, for `wait`.
+    let left = RESULTS.step("stop").exits(0).prints(&[".status\n"]);
+    assert_eq!(left.stdout.lines().count(), 1, "{left}");
 }
 
 #[test]
