@@ -94,6 +94,9 @@ impl Dispatcher {
                     self.channel.refuse(command, &failure)?;
                 }
             }
+            Some(ToInit::Time(nanoseconds)) => {
+                refresh::catch_up_with_clock(Duration::from_nanos(nanoseconds))
+            }
             Some(ToInit::Hangup) => self.keepers.retain(|it| it.command != command),
             Some(ToInit::DropNames) => refresh::drop_names(&self.files),
             // No later command starts before this is done.

@@ -5,14 +5,22 @@
 
 use alloc::vec::Vec;
 use core::ffi::CStr;
+use core::time::Duration;
 
 use crate::discarded::UNREPORTED_NAMES;
 use crate::host_files::{Files, Overlay, Share};
-use crate::sys::{self, Errno, Fd, Status};
+use crate::sys::{self, Clock, Errno, Fd, Status};
 
 const MOST_STALE_FILES: usize = 16;
 /// With room for one more name. The heap would not get a `CString` back.
 type Path = [u8; 4096 + 257];
+
+/// The guest's clock starts late and stops in a pause, and its files' times are compared with the host's.
+pub fn catch_up_with_clock(hosts: Duration) {
+    if sys::now(Clock::OfDay) + Duration::from_millis(5) < hosts {
+        sys::set_time_of_day(hosts);
+    }
+}
 
 /// A remount drops the names that an overlay has cached and that are not in use. The files'
 /// contents are cached in the layer below, and stay.

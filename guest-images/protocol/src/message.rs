@@ -35,6 +35,8 @@ pub enum Stream {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ToInit<'a> {
     Open,
+    /// The host's time of day, in nanoseconds. It comes before each [`Self::Open`].
+    Time(u64),
     /// The caller has gone. A command that still runs is killed.
     Hangup,
     /// Comes before and after each series of [`Self::Changed`].
@@ -93,6 +95,7 @@ impl<'a> Message<'a> for ToInit<'a> {
             Self::DropNames => frame(130, &[]),
             Self::Changed(tag, path) => frame(131, &[tag, path].map(CStr::to_bytes_with_nul)),
             Self::PowerOff => frame(132, &[]),
+            Self::Time(nanoseconds) => frame(133, &[&nanoseconds.to_le_bytes()]),
         }
     }
 
@@ -107,6 +110,7 @@ impl<'a> Message<'a> for ToInit<'a> {
                 Self::Changed(tag, path.ok()?)
             }
             132 => Self::PowerOff,
+            133 => Self::Time(Wire::take(&mut &*payload)?),
             _ => return None,
         })
     }

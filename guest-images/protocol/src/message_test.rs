@@ -67,6 +67,7 @@ fn every_message_to_the_guest_decodes_to_itself_and_only_for_its_receiver() {
     }
     for message in [
         ToInit::Open,
+        ToInit::Time(1 << 60),
         ToInit::Hangup,
         ToInit::DropNames,
         ToInit::Changed(c"root", c""),

@@ -98,7 +98,7 @@ written_on_both_sides() {
 
 paused_meanwhile() {
   echo 1 >grown; dev cat grown; vm pause dev; echo 2 >>grown; sleep 5; vm resume dev
-  dev sh -c 'wc -l <grown; stat -c %s grown'
+  dev sh -c 'wc -l <grown; stat -c %s grown; [ "$(date +%s)" -ge "$0" ]' "$(date +%s)"
 }
 
 killed() {

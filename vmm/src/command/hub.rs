@@ -7,7 +7,7 @@ use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, ensure};
 use log::{Level, Record};
@@ -140,6 +140,8 @@ impl Hub {
             outputs.add(number, file);
         }
         self.tell_of_changes(number);
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        self.send(number, ToInit::Time(now.try_into().unwrap_or(0)));
         self.send(number, ToInit::Open);
         let mut inbox = Inbox::default();
         'messages: while fill(&mut inbox, &mut connection) {

@@ -58,6 +58,7 @@ impl Vm {
     fn call(&mut self) -> (End, u32) {
         let ((caller, connection), hub) = (End::new(), Arc::clone(&self.hub));
         thread::spawn(move || hub.serve(&connection, None));
+        self.guest.hear(|_the_time| ());
         (caller, self.number_in(ToInit::Open))
     }
 

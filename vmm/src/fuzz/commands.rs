@@ -39,7 +39,8 @@ pub fn channel(input: &mut Unstructured) -> Result<()> {
         let distributing = scope.spawn(|| hub.distribute(|| ()));
         scope.spawn(|| hub.serve(&link, None).unwrap());
         guest.write_all(&ready).unwrap();
-        guest.read_exact(&mut [0; HEADER]).unwrap();
+        // The time, and then the command's opening.
+        guest.read_exact(&mut [0; 2 * HEADER + 8]).unwrap();
         guest.write_all(&bytes).unwrap();
         guest.shutdown(Shutdown::Write).unwrap();
         let outcome = distributing.join().unwrap();

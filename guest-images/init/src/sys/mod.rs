@@ -178,6 +178,7 @@ pub fn sleep_a_millisecond() {
 
 #[derive(Clone, Copy)]
 pub enum Clock {
+    OfDay = 0,
     Monotonic = 1,
     /// The time of day, as files are stamped with it.
     OfFiles = 5,
@@ -187,6 +188,11 @@ pub fn now(clock: Clock) -> Duration {
     let mut time = [0u64; 2];
     _ = syscall!(228, clock, time.as_mut_ptr());
     Duration::from_secs(time[0]) + Duration::from_nanos(time[1])
+}
+
+pub fn set_time_of_day(time: Duration) {
+    let time = [time.as_secs(), time.subsec_nanos().into()];
+    _ = syscall!(227, Clock::OfDay, time.as_ptr());
 }
 
 pub fn sync() {
