@@ -1,13 +1,18 @@
 /*
  * A boot sector that restarts the machine, by each of three means in turn. It
  * counts its boots in the CMOS, and after the last it prints "done" and powers off.
- * If it runs on after asking for a reset, it prints a question mark.
+ * If it runs on after asking for a reset, it prints a question mark. So it does if its
+ * time-stamp counter is above 25 G, as only that of the lab itself is.
  * With BOOTS=0 it halts for ever, and with -1 it restarts for ever.
  */
         .code16
         .globl _start
 _start: cli
 #if BOOTS
+        rdtsc
+        cmp $6, %edx
+        jae too_far
+
         mov $0x40, %al
         out %al, $0x70
         in $0x71, %al

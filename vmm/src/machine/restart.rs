@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use kvm_ioctls::{VcpuFd, VmFd};
 
+use super::clocks::reload_tsc_offset;
 use super::controllers::Controllers;
 use super::registers::Registers;
 use super::vcpu_threads::VcpuThreads;
@@ -107,6 +108,7 @@ impl Restarter {
         let registers = Arc::clone(&self.state.vcpus);
         (self.threads.on_each(move |vcpu| {
             vcpu.counters.reset(vcpu.fd)?;
+            reload_tsc_offset(vcpu.fd)?;
             registers[vcpu.index].write(vcpu.fd)
         }))
         .context("cannot restart the guest")?;
