@@ -215,7 +215,7 @@ mod more_boots {
         let mut session = session("debian-bios-kvm", "vmware/*");
         let count = |guest: Guest| guest.check("loop", KNOWN_LOOP).check("log", BAD_LOG_LINES);
         let guest = Guest::on_disk().then(&format!("[ -e /rebooted ] || {{ {REBOOT}; }}"));
-        let command = format!("{BIOS} --set vpmc.backend=kvm");
+        let command = format!("{BIOS} --set vpmc.backend=kvm --freeze-mode guest");
         add_boot(
             &mut session,
             "kvm",
