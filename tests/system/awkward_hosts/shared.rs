@@ -1,13 +1,12 @@
-//! Hosts that share their counters, lack them, or count badly. Counts are right, or the user is told.
+//! A host whose counters skid, are throttled, are forbidden, or are taken by others.
 
 use std::sync::LazyLock;
 
-use system_tests::{Guest, LAB_CPU, Results, Session, assert_near};
+use system_tests::{Guest, LAB_CPU, Results, Session};
 
+use super::{COUNT, THREE_COUNTS};
 use crate::common::{self, KNOWN_LOOP, assert_known_loop};
 
-/// User-mode branches on counter 0: 1,002 of them.
-const COUNT: &str = "wrmsr <select 0> 0x4100<branches>; user-spin 1000; count: rdmsr <counter 0>";
 const PLAIN_USER: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
 /// Has each of the first `counters` count user-mode branches.
@@ -31,12 +30,6 @@ fn every_counter() -> String {
 /// User-mode cycles on Intel's fixed counter 1, which the host's watchdog holds.
 const FIXED_CYCLES: &str =
     "wrmsr 0x38f 0x200000000; wrmsr 0x38d 0x20; user-spin 1000; cycles: rdmsr 0x30a";
-
-/// Counts three times, and waits for the host before the second and the third.
-const THREE_COUNTS: &str = "\
-wrmsr <select 0> 0x4100<branches>; user-spin 1000; before: rdmsr <counter 0>; print; wait
-wrmsr <counter 0> 0; user-spin 1000; during: rdmsr <counter 0>; print; wait
-wrmsr <counter 0> 0; user-spin 1000; after: rdmsr <counter 0>";
 
 /// Counts kernel cycles, which takes a second host counter, and reads them only after both waits.
 const UNREAD_GAP: &str = "\
@@ -97,11 +90,6 @@ const LONG_COUNT: &str = "\
 wrmsr <select 0> 0x4100<branches>; user-spin 1000; before: rdmsr <counter 0>; print; wait
 user-spin 300000000; during: rdmsr <counter 0>; print; wait";
 const STRICT_KVM: &str = "--set vpmc.backend=kvm --freeze-mode guest --set vpmc.strict=TRUE";
-
-/// Samples user instructions with a period of 1, and never stops doing so.
-const PERIOD_OF_ONE: &str = "\
-bind 0 <counter 0> 0; open 0 0 0; read 0; wrmsr 0x834 0x400; on-interrupt 1; reload
-open 0 1 1000000000; wrmsr <select 0> 0x5100c0; user-spin 100000; samples: samples 0; wrmsr <select 0> 0";
 
 /// Two thousand overflows in quick succession on one counter, while another just counts.
 fn flood() -> String {
@@ -192,96 +180,6 @@ static SHARED: LazyLock<Results> = LazyLock::new(|| {
         .bare("flood", &flood(), "")
         .run()
 });
-
-/// Intel's CPUID says which of the named events exist, so there only the raw code can be opened.
-fn instructions() -> &'static str {
-    LAB_CPU.by_vendor("instructions", "0xc0")
-}
-
-static NO_COUNTERS: LazyLock<Results> =
-    LazyLock::new(|| {
-        let guest = Guest::unpacked("6.12-cloud")
-        .without_kernel_symbols()
-        .check("count", &format!("probe count spin 20000000 cycles {}", instructions()))
-        .check("named", "probe count spin 1 instructions || true")
-        .check(
-            "record",
-            "perf record work spin 20000000 && perf report --stdio --sort symbol --percent-limit 1",
-        );
-        Session::in_lab("no-counters", "--exact --no-pmu")
-            .guest("clock", &guest, "")
-            .bare("guest-mode", COUNT, "--freeze-mode guest")
-            .bare("perf", COUNT, "--set vpmc.backend=perf")
-            .run()
-    });
-
-static OLD_KVM: LazyLock<Results> = LazyLock::new(|| {
-    let guest = Guest::new("6.1-cloud").check("count", KNOWN_LOOP);
-    Session::in_lab("old-kvm", "--exact --kernel 6.1")
-        .bare("default", COUNT, "")
-        .guest("kvm", &guest, "--set vpmc.backend=kvm --freeze-mode guest")
-        .run()
-});
-
-static OLDEST_KVM: LazyLock<Results> = LazyLock::new(|| {
-    let guest = Guest::unpacked("5.10").check("count", KNOWN_LOOP);
-    Session::in_lab("oldest-kvm", "--exact --kernel 5.10")
-        .bare("default", COUNT, "")
-        .guest("kvm", &guest, "--set vpmc.backend=kvm --freeze-mode guest")
-        .step("selftest", "pmcvm selftest --set vpmc.backend=kvm")
-        .run()
-});
-
-/// Only AMD has a guest-only bit to ignore.
-static NESTED: LazyLock<Results> = LazyLock::new(|| {
-    let mut session = Session::in_lab("nested", "--cpu zen --exact --ignore-guest-only --cpus 2");
-    add_steps_for_two_cpus(&mut session);
-    let shortest = session.bare_command("shortest", PERIOD_OF_ONE);
-    session
-        .step("shortest", &format!("{shortest} --timeout 1"))
-        .bare("warned", COUNT, "")
-        .bare("strict", COUNT, "--set vpmc.strict=TRUE")
-        .step("selftest", "pmcvm selftest")
-        .run()
-});
-
-/// On AMD these steps share a boot with others.
-fn two_cpus() -> &'static Results {
-    static ALONE: LazyLock<Results> = LazyLock::new(|| {
-        let mut session = Session::in_lab("two-cpus", "--exact --cpus 2");
-        add_steps_for_two_cpus(&mut session);
-        session.run()
-    });
-    LAB_CPU.by_vendor(&NESTED, &ALONE)
-}
-
-fn add_steps_for_two_cpus(session: &mut Session) {
-    let sleeps = session.bare_command("sleeps", "up: tsc; print; halt");
-    let pinned = format!(
-        "{sleeps} --set sched.cpu.affinity=1 >log & vm=$!
-        until grep -qs up= log; do sleep 0.01; done
-        cat /proc/$vm/task/*/status | grep -E '^(Name|Cpus_allowed_list)' | cut -f2 | tr '\\n' ' '; kill $vm"
-    );
-    session.compile("one-pmu.so", "-shared -fPIC tests/guest/one-pmu.c");
-    let three = session.bare_command("three", THREE_COUNTS);
-    let strayed = format!(
-        "mkfifo keys; exec 7<>keys; rm log
-        LD_PRELOAD=$IN/one-pmu.so {three} --set sched.cpu.affinity=0 <&7 >log & vm=$!
-        until grep -qs before= log; do sleep 0.01; done
-        taskset -ap 2 $vm >/dev/null; echo >&7; echo >&7; wait $vm; cat log"
-    );
-    // The process would stay on CPU 0 by itself, with the other so busy.
-    let reads_cpuid = format!(
-        "(cd /sys/kernel/tracing/events/syscalls/sys_enter_ioctl; echo 'cmd == 0xc008ae05' >filter; echo 1 >enable)
-        taskset 2 sh -c 'while :; do :; done' & busy=$!
-        {} --set sched.cpu.affinity=1 >/dev/null 2>&1; kill $busy; tail -n 1 /sys/kernel/tracing/trace",
-        session.bare_command("nothing", "tsc")
-    );
-    session
-        .step("pinned", &pinned)
-        .step("strayed", &strayed)
-        .step("reads-cpuid", &reads_cpuid);
-}
 
 #[test]
 fn skid_changes_neither_counts_nor_the_number_of_samples() {
@@ -466,115 +364,4 @@ fn throttling_by_the_host_is_reported_and_stops_nothing_for_good() {
         [2000, 50, 200_000],
         "{output}"
     );
-}
-
-#[test]
-fn without_counters_cycles_come_from_the_clock() {
-    let guest = NO_COUNTERS
-        .step("clock")
-        .exits(0)
-        .says(&["no hardware counters", "r00c0 stands still"]);
-    let counts = guest.check("count");
-    // The lab's time-stamp counter ticks once for each instruction.
-    let rings = ["guest_user", "guest_kernel", "host_user", "host_kernel"];
-    let elapsed = rings
-        .map(|ring| counts.value(&format!("{ring}.instructions")))
-        .iter()
-        .sum();
-    assert_near(counts.value("cycles"), elapsed, 2.0, &counts);
-    assert_eq!(counts.value(instructions()), 0);
-    if LAB_CPU.is_intel {
-        guest.check("named").prints(&["instructions: No such file"]);
-    }
-    common::assert_spin_is_hot(&guest.check("record"));
-}
-
-#[test]
-fn without_counters_what_needs_them_is_refused() {
-    NO_COUNTERS.step("guest-mode").exits(125).says(&["guest"]);
-    NO_COUNTERS
-        .step("perf")
-        .exits(125)
-        .says(&["no hardware counters"]);
-}
-
-#[test]
-fn only_a_kvm_that_answers_rdpmc_is_refused_in_favour_of_its_own_pmu() {
-    let default = OLD_KVM.step("default");
-    // On Intel, Linux 6.1 lets RDPMC fault already.
-    if LAB_CPU.is_intel {
-        assert_eq!(default.exits(0).value("count"), 1002);
-    } else {
-        default.exits(125).says(&["RDPMC", "vpmc.backend=kvm"]);
-    }
-    let stat = OLD_KVM.step("kvm").exits(0).check("count");
-    assert_known_loop(&stat);
-}
-
-#[test]
-fn a_kvm_whose_pmu_cannot_be_turned_off_counts_with_it() {
-    OLDEST_KVM.step("default").exits(125).says(&[
-        "Linux 5.10",
-        LAB_CPU.by_vendor("6.9 or later", "5.18 or later"),
-        "vpmc.backend=kvm",
-    ]);
-    assert_known_loop(&OLDEST_KVM.step("kvm").exits(0).check("count"));
-    let selftest = OLDEST_KVM
-        .step("selftest")
-        .prints(&["Not checked: that nothing was lost"]);
-    if !LAB_CPU.is_intel {
-        selftest.exits(0);
-        return;
-    }
-    // This kernel takes branches with a period of 1 as a request for Intel's branch trace store, so
-    // KVM really loses that count. The self-test must find that loss, and no other.
-    let failures = Vec::from_iter(selftest.stdout.lines().filter(|it| it.contains("FAILED")));
-    assert!(
-        matches!(failures[..], [it] if it.contains("branches/period=1/") && it.ends_with("measured 0")),
-        "{selftest}"
-    );
-    selftest.exits(1);
-}
-
-#[test]
-fn a_short_period_leaves_the_guest_time_where_the_guest_only_bit_is_ignored() {
-    assert!(NESTED.step("shortest").exits(0).value("samples") > 1);
-}
-
-#[test]
-fn a_vcpu_that_is_moved_away_from_its_counters_is_reported() {
-    let output = two_cpus()
-        .step("strayed")
-        .says(&["another core type", "cpuset"]);
-    assert_eq!(output.value("during"), 0, "{output}");
-    assert!(!output.stderr.contains("has taken"), "{output}");
-}
-
-#[test]
-fn cpuid_is_read_where_the_vcpus_will_run() {
-    two_cpus()
-        .step("reads-cpuid")
-        .prints(&["[001]", "c008ae05"]);
-}
-
-#[test]
-fn a_host_that_ignores_the_guest_only_bit_is_found_out() {
-    NESTED
-        .step("warned")
-        .exits(0)
-        .says(&["ignore the guest-only bit", "bare metal"]);
-    NESTED
-        .step("strict")
-        .exits(125)
-        .says(&["vpmc.strict", "guest-only"]);
-    NESTED
-        .step("selftest")
-        .exits(1)
-        .prints(&["FAILED", "guest-only"]);
-}
-
-/// A hybrid host's vCPUs reach their core type the same way.
-#[test]
-fn only_the_vcpus_are_pinned() {
-    two_cpus().step("pinned").prints(&["pmcvm 0-1", "vcpu0 1"]);
 }
