@@ -35,3 +35,11 @@ pub fn umask() -> u32 {
         mask.bits()
     })
 }
+
+/// A descriptor that becomes readable when the process ends.
+pub fn pidfd(pid: u32) -> std::io::Result<std::os::fd::OwnedFd> {
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+    // A peer in another PID namespace has the ID 0.
+    let pid = Pid::from_raw(pid.cast_signed()).ok_or(rustix::io::Errno::SRCH)?;
+    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+}

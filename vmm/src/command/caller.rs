@@ -10,6 +10,7 @@ use nix::sys::resource::Resource;
 use pmcvm_protocol::command::{Command, Limit};
 
 use super::directories;
+use super::stream_kinds::Kinds;
 use super::user::User;
 use crate::base::rlimits;
 use crate::monitor::Workspace;
@@ -39,6 +40,7 @@ pub fn describe(
     arguments: &[OsString],
     user: Option<&str>,
     workspace: &Workspace,
+    kinds: Kinds,
 ) -> Result<Command> {
     let directory = directories::working_directory(workspace)?;
     directories::warn_of_shared_memory(arguments, workspace);
@@ -90,7 +92,11 @@ pub fn describe(
         umask: crate::base::umask(),
         limits: limits.collect::<Result<_>>()?,
         unreported: unreported.map(c_string).collect::<Result<_>>()?,
-        ..Command::default()
+        input: kinds.input,
+        output: kinds.output,
+        error: kinds.error,
+        terminal: kinds.terminal,
+        is_last: false,
     })
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::thread;
 
 use anyhow::{Result, anyhow, bail};
-use pmcvm_protocol::command::{Command, StreamKind};
+use pmcvm_protocol::command::StreamKind;
 
 use super::session::{self, Session};
 use super::{caller, stream_kinds};
@@ -15,8 +15,7 @@ use crate::base::{ExitReason, signals};
 use crate::monitor::{Client, Outcome};
 
 pub fn exec(name: &str, user: Option<&str>, arguments: &[OsString]) -> Result<ExitReason> {
-    let mut kinds = Command::default();
-    let streams = stream_kinds::inherit(&mut kinds)?;
+    let (mut kinds, streams) = stream_kinds::inherit()?;
     // One thread writes to all the commands' files, and a socket's reader could hold it up.
     let is_socket = streams.output.metadata()?.file_type().is_socket();
     let file = (kinds.output == StreamKind::File && !is_socket).then(|| streams.output.as_fd());
@@ -26,13 +25,7 @@ pub fn exec(name: &str, user: Option<&str>, arguments: &[OsString]) -> Result<Ex
     if kinds.output == StreamKind::File && (is_socket || !workspace.has_outputs) {
         kinds.output = StreamKind::Socket;
     }
-    let command = Command {
-        input: kinds.input,
-        output: kinds.output,
-        error: kinds.error,
-        terminal: kinds.terminal,
-        ..caller::describe(arguments, user, &workspace)?
-    };
+    let command = caller::describe(arguments, user, &workspace, kinds)?;
 
     signals::pipe()?;
     let (control, relay) = Session { command, streams }.open(link, &workspace)?;

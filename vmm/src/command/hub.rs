@@ -125,7 +125,7 @@ impl Hub {
     /// Carries one command's messages, and returns when its caller has left.
     pub fn carry(
         &self,
-        mut connection: &UnixStream,
+        connection: &UnixStream,
         output: Option<File>,
         is_remote: bool,
     ) -> Result<()> {
@@ -143,30 +143,39 @@ impl Hub {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         self.send(number, ToInit::Time(now.try_into().unwrap_or(0)));
         self.send(number, ToInit::Open);
-        let mut inbox = Inbox::default();
-        'messages: while fill(&mut inbox, &mut connection) {
-            while let Some(frame) = inbox.take::<Frame>().transpose() {
-                let Ok(frame) = frame else { break 'messages };
-                self.send(number, frame);
-            }
-        }
+        self.read_caller(number, connection);
         self.outputs.iter().for_each(|it| it.remove(number));
         self.send(number, ToInit::Hangup);
 
-        self.gather_findings();
-        let findings = lock(&self.state)
-            .callers
-            .get(&number)
-            .map(|it| it.findings.clone());
-        let Findings { lost, hidden } = findings.unwrap_or_default();
-        (lost.iter()).for_each(|text| _ = outbox.send(ToHost::Lost(cut(text.as_bytes()))));
-        (hidden.iter())
-            .for_each(|path| _ = outbox.send(ToHost::Hidden(cut(path.as_os_str().as_bytes()))));
+        self.tell_of_findings(number, &outbox);
         outbox.close();
         _ = sending.join();
         lock(&self.state).callers.remove(&number);
         self.caller_has_left.notify_all();
         Ok(())
+    }
+
+    /// Returns when the caller leaves, or writes nonsense.
+    fn read_caller(&self, number: u32, mut connection: &UnixStream) {
+        let mut inbox = Inbox::default();
+        while fill(&mut inbox, &mut connection) {
+            while let Some(frame) = inbox.take::<Frame>().transpose() {
+                let Ok(frame) = frame else { return };
+                self.send(number, frame);
+            }
+        }
+    }
+
+    fn tell_of_findings(&self, number: u32, outbox: &Outbox) {
+        self.gather_findings();
+        let findings = (lock(&self.state).callers.get(&number)).map(|it| it.findings.clone());
+        let Findings { lost, hidden } = findings.unwrap_or_default();
+        for text in &lost {
+            outbox.send(ToHost::Lost(cut(text.as_bytes())));
+        }
+        for path in &hidden {
+            outbox.send(ToHost::Hidden(cut(path.as_os_str().as_bytes())));
+        }
     }
 
     fn admit(&self, outbox: Outbox, is_remote: bool) -> u32 {

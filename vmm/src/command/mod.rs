@@ -180,9 +180,9 @@ pub fn prepare(args: &Args, equipment: Equipment) -> Result<Prepared> {
 }
 
 fn own_session(args: &Args, workspace: &Workspace) -> Result<Session> {
-    let mut command = caller::describe(&args.command, None, workspace)?;
+    let (kinds, streams) = stream_kinds::inherit()?;
+    let mut command = caller::describe(&args.command, None, workspace, kinds)?;
     command.is_last = true;
-    let streams = stream_kinds::inherit(&mut command)?;
     Ok(Session { command, streams })
 }
 

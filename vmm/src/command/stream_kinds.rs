@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use nix::sys::termios::{self, InputFlags, LocalFlags, OutputFlags, SpecialCharacterIndices};
 use nix::unistd;
-use pmcvm_protocol::command::{Command, StreamKind, Terminal, WindowSize};
+use pmcvm_protocol::command::{StreamKind, Terminal, WindowSize};
 
 use super::streams::Streams;
 
@@ -16,37 +16,53 @@ const KERNEL_CONTROL_CHARACTERS: usize = 19;
 const NULL_DEVICE: u64 = libc::makedev(1, 3);
 const CONTROL_D: u8 = 4;
 
-/// Describes our standard streams in `job`, and returns them, unbuffered.
-pub fn inherit(job: &mut Command) -> io::Result<Streams> {
+pub struct Kinds {
+    pub input: StreamKind,
+    pub output: StreamKind,
+    pub error: StreamKind,
+    pub terminal: Option<Terminal>,
+}
+
+/// Our standard streams, unbuffered.
+pub fn inherit() -> io::Result<(Kinds, Streams)> {
     let own = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned().map(File::from);
     let (input, output, error) = (own(&io::stdin())?, own(&io::stdout())?, own(&io::stderr())?);
     let identity = |file: &File| file.metadata().map(|it| (it.dev(), it.ino()));
 
     // A job in the background would be stopped for reading its terminal.
     let in_background = unistd::tcgetpgrp(&input).is_ok_and(|owner| owner != unistd::getpgrp());
-    job.input = if in_background {
+    let input_kind = if in_background {
         StreamKind::Null
     } else {
         kind(&input, StreamKind::Pipe)?
     };
-    job.output = kind(&output, StreamKind::File)?;
-    job.error =
+    let output_kind = kind(&output, StreamKind::File)?;
+    let error_kind =
         if identity(&output)? == identity(&error)? || output.is_terminal() && error.is_terminal() {
             StreamKind::SameAsOutput
         } else {
             kind(&error, StreamKind::Pipe)?
         };
     // In `pmcvm run -- app | less`, the terminal's modes are for `less` to set.
-    let interactive = [job.input, job.output] == [StreamKind::Terminal; 2];
+    let interactive = [input_kind, output_kind] == [StreamKind::Terminal; 2];
     let modes = [&output, &error, &input]
         .into_iter()
         .find_map(|stream| termios::tcgetattr(stream).ok());
-    job.terminal = modes.map(|modes| describe_terminal(modes, interactive));
-    Ok(Streams {
-        input: (job.input != StreamKind::Null).then_some(input),
-        output,
-        error,
-    })
+    let kinds = Kinds {
+        input: input_kind,
+        output: output_kind,
+        error: error_kind,
+        terminal: modes.map(|modes| describe_terminal(modes, interactive)),
+    };
+    let input = (input_kind != StreamKind::Null).then_some(input);
+    Ok((
+        kinds,
+        Streams {
+            input,
+            output,
+            error,
+        },
+    ))
 }
 
 fn kind(stream: &File, otherwise: StreamKind) -> io::Result<StreamKind> {

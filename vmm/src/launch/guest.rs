@@ -143,13 +143,10 @@ impl Recipe {
                     Drivers::find(file, transport).map_or(transport, |it| Some(it.transport));
             }
         } else if is_linux {
-            let (root, mut drivers) = (
-                initramfs::root_disk(&args)?,
-                Drivers::find(file, transport)?,
-            );
-            drivers.has_network = config.network.is_some();
+            let root = initramfs::root_disk(&args)?;
+            let drivers = Drivers::find(file, transport)?;
             transport = Some(drivers.transport);
-            initrd = Some(our_initramfs(drivers, Task::Boot(root))?);
+            initrd = Some(our_initramfs(config, drivers, Task::Boot(root))?);
         }
         let linux_args = is_linux.then(|| args.clone());
         Ok(Self {
@@ -176,8 +173,7 @@ impl Recipe {
         if config.initrd.is_some() {
             log::warn!("the initrd is not used, because the command runs on the host's files");
         }
-        let mut drivers = Drivers::find(file, config.boot.transport)?;
-        drivers.has_network = config.network.is_some();
+        let drivers = Drivers::find(file, config.boot.transport)?;
         let modules = drivers.folder(file);
         let prepared = command::prepare(
             request,
@@ -196,7 +192,7 @@ impl Recipe {
             ""
         };
         let payload = Payload {
-            initrd: Some(our_initramfs(drivers, Task::Serve(prepared.job))?),
+            initrd: Some(our_initramfs(config, drivers, Task::Serve(prepared.job))?),
             kernel: unpacked::cached(file).map_or(Ok(kernel), |copy| kernel_in(copy, file))?,
             args: format!(
                 "{quiet}{no_pci}{} {}",
@@ -239,7 +235,8 @@ fn kernel_in(image: File, origin: &KernelFile) -> Result<Kernel> {
     )?)
 }
 
-fn our_initramfs(drivers: Drivers, task: Task) -> Result<Image> {
+fn our_initramfs(config: &Config, mut drivers: Drivers, task: Task) -> Result<Image> {
+    drivers.has_network = config.network.is_some();
     let file = in_memory(&initramfs::build(drivers, task)?)?;
     Image::new(file, "its modules".into())
 }

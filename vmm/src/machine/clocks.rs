@@ -66,10 +66,12 @@ impl Clocks {
 /// At a triple fault on AMD, KVM clears the processor's copy of the offset and keeps its own. The
 /// guest would see the host's counter, and go back in time at the next pause.
 pub(super) fn reload_tsc_offset(vcpu: &kvm_ioctls::VcpuFd) -> Result<()> {
-    match (kvm::tsc_offset(vcpu), kvm::get_msr(vcpu, TSC)?) {
-        (Ok(offset), _) => kvm::set_tsc_offset(vcpu, offset),
+    match kvm::tsc_offset(vcpu) {
+        Ok(offset) => kvm::set_tsc_offset(vcpu, offset),
         // Before Linux 5.16.
-        (_, tsc) => tsc.map_or(Ok(()), |tsc| kvm::set_msr(vcpu, TSC, tsc).map(drop)),
+        Err(_) => {
+            (kvm::get_msr(vcpu, TSC)?).map_or(Ok(()), |tsc| kvm::set_msr(vcpu, TSC, tsc).map(drop))
+        }
     }
 }
 

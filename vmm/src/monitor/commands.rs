@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::{Client, Directory, Outcome, Reply, Request, Workspace};
-use crate::base::Incompatible;
 use crate::base::json_lines::misunderstanding;
+use crate::base::{Incompatible, pidfd};
 use crate::migration::Manifest;
 use crate::migration::draft::Draft;
 use crate::migration::send::{Options, Progress, Summary};
@@ -67,8 +66,7 @@ pub fn shut_down(name: &str, timeout: Duration) -> Result<()> {
     let (deadline, vm) = (Instant::now() + timeout, Client::connect(name)?);
     let pid = vm.pid()?;
     let process =
-        Pid::from_raw(pid.cast_signed()).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
-    let process = process.with_context(|| format!("{name}'s process cannot be seen from here"))?;
+        pidfd(pid).with_context(|| format!("{name}'s process cannot be seen from here"))?;
     let ask = |vm: Client| vm.within(PRESS_INTERVAL)?.ask(&Request::Shutdown, &[]);
     ask(vm)?;
     loop {

@@ -15,6 +15,23 @@ const FRAME_SIZES: std::ops::RangeInclusive<usize> = 14..=65_535;
 const LARGEST_BATCH: usize = 32 * 1024;
 const READ_SIZE: usize = 256 * 1024;
 
+fn prefix(size: usize) -> [u8; PREFIX] {
+    u32::try_from(size).unwrap_or(u32::MAX).to_be_bytes()
+}
+
+/// For a socket that still blocks, because it is not yet in a [`Link`].
+pub fn write_frame(mut socket: &UnixStream, frame: &[u8]) -> io::Result<()> {
+    socket.write_all(&[&prefix(frame.len()), frame].concat())
+}
+
+/// Likewise.
+pub fn skip_frame(mut socket: &UnixStream) -> io::Result<()> {
+    let mut size = [0; PREFIX];
+    socket.read_exact(&mut size)?;
+    let mut frame = socket.take(u32::from_be_bytes(size).into());
+    io::copy(&mut frame, &mut io::sink()).map(drop)
+}
+
 pub struct Link {
     socket: UnixStream,
     filter: Filter,
@@ -51,7 +68,7 @@ impl Buffer {
 
     /// Adds the frame that is in the room.
     fn add(&mut self, size: usize) {
-        self.bytes[self.end..][..PREFIX].copy_from_slice(&(size as u64).to_be_bytes()[PREFIX..]);
+        self.bytes[self.end..][..PREFIX].copy_from_slice(&prefix(size));
         self.end += PREFIX + size;
     }
 }

@@ -1,6 +1,6 @@
 //! Starts passt, and sees to its end.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
@@ -16,14 +16,13 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::socket::{setsockopt, sockopt};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::{
     Filter, GATEWAY, GATEWAY_MAC, GUEST, GUEST_MAC, Link, MTU, NETMASK, Protocol, PublishedPort,
-    Resolvers, arp,
+    Resolvers, arp, link,
 };
 use crate::base::logging::LASTING;
-use crate::base::signals;
+use crate::base::{pidfd, signals};
 
 const LONGEST_WAIT_TO_START: Duration = Duration::from_secs(30);
 const LONGEST_WAIT_TO_END: Duration = Duration::from_secs(1);
@@ -52,17 +51,13 @@ impl Passt {
             |port| predecessor.is_some_and(|it| it.1.iter().any(|it| it.clashes_with(port)));
         (ports.iter().filter(|port| !is_taken(*port))).try_for_each(PublishedPort::ensure_free)?;
         let predecessor = predecessor.filter(|_| ports.iter().any(is_taken));
-        let predecessor = predecessor.and_then(|(pid, _)| Pid::from_raw(pid.cast_signed()));
-        let predecessor = predecessor
-            .map(|pid| pidfd_open(pid, PidfdFlags::empty()))
-            .transpose()?;
+        let predecessor = predecessor.map(|(pid, _)| pidfd(pid)).transpose()?;
 
-        let (mut socket, theirs) = UnixStream::pair()?;
+        let (socket, theirs) = UnixStream::pair()?;
         setsockopt(&socket, sockopt::SndBuf, &OUR_BUFFER)?;
         setsockopt(&theirs, sockopt::SndBuf, &PASSTS_BUFFER)?;
         // passt learns the guest's MAC address from this, and answers once it works.
-        let request = arp::request(&GUEST_MAC, GUEST_MAC);
-        socket.write_all(&[&u32::try_from(request.len())?.to_be_bytes(), &request[..]].concat())?;
+        link::write_frame(&socket, &arp::request(&GUEST_MAC, GUEST_MAC))?;
         let mut child = spawn(ports, theirs, predecessor.is_some())?;
         if predecessor.is_none() {
             wait_for_answer(&socket, &mut child)?;
@@ -161,17 +156,10 @@ fn spawn(ports: &[PublishedPort], socket: UnixStream, is_gated: bool) -> Result<
     }
 }
 
-fn wait_for_answer(mut socket: &UnixStream, child: &mut Child) -> Result<()> {
+fn wait_for_answer(socket: &UnixStream, child: &mut Child) -> Result<()> {
     socket.set_read_timeout(Some(LONGEST_WAIT_TO_START))?;
-    let mut length = [0; 4];
-    let answer = socket.read_exact(&mut length).and_then(|()| {
-        std::io::copy(
-            &mut socket.take(u32::from_be_bytes(length).into()),
-            &mut std::io::sink(),
-        )
-    });
-    match answer {
-        Ok(_) => Ok(()),
+    match link::skip_frame(socket) {
+        Ok(()) => Ok(()),
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             _ = child.kill().and_then(|()| child.wait());
             bail!(
