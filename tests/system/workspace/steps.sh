@@ -39,8 +39,12 @@ the_session() {
 exact_counts() { dev perf stat -x, --log-fd 1 -e instructions:u,branches:u known-loop; }
 against_the_meter() { METER=1 dev probe count mixed 10000 instructions:a branches:a cycles:a instructions:ua cycles:ua; }
 
-# passt wakes once a second, which the meter cannot tell from a return to pmcvm.
-idle() { kill -STOP "$(passts)"; sleep 5; METER=1 probe shell 'sleep 60'; kill -CONT "$(passts)"; }
+idle() {
+  # The last step's counters go back to the host only after half a second of the vCPU's running time.
+  dev probe count spin 300000000 >/dev/null
+  # passt wakes once a second, which the meter cannot tell from a return to pmcvm.
+  kill -STOP "$(passts)"; sleep 5; METER=1 probe shell 'sleep 60'; kill -CONT "$(passts)"
+}
 
 # No command ends until all have begun.
 twenty_at_once() {
