@@ -6,7 +6,7 @@ case $cpu in
   icelake) model=corei7_icelake_u ;;
   sapphire-rapids) model=sapphire_rapids ;;
   alder-lake | arrow-lake) model=arrow_lake ;;
-  *) die "there is no --cpu $cpu; choose zen, skylake, icelake, sapphire-rapids, alder-lake or arrow-lake" ;;
+  *) die "there is no --cpu $cpu; choose zen, zen4, skylake, icelake, sapphire-rapids, alder-lake or arrow-lake" ;;
 esac
 [[ $cpus = [1-8] ]] || die "--cpu $cpu can have 1 to 8 CPUs, and not $cpus"
 [ -z "${SIMPMU_IGNORE_SIDES:-}" ] || die "--cpu $cpu has no guest-only bit; leave out --ignore-guest-only or --cpu"

@@ -22,7 +22,7 @@ impl Cpu {
     /// One of the models of `tests/lab/run --cpu`.
     pub fn named(model: &str) -> Self {
         let (general, fixed, metrics) = match model {
-            "zen" => (6, 0, 0),
+            "zen" | "zen4" => (6, 0, 0),
             "skylake" => (4, 3, 0),
             "icelake" => (8, 4, 4),
             "sapphire-rapids" => (8, 4, 8),
@@ -30,7 +30,7 @@ impl Cpu {
             _ => panic!("the lab has no processor called {model:?}"),
         };
         Self {
-            is_intel: model != "zen",
+            is_intel: !model.starts_with("zen"),
             general,
             fixed,
             metrics,

@@ -28,6 +28,9 @@ fn rerun(variable: &str, value: &str, selection: &[&str]) {
 fn counting_sampling_and_migration_work_with_the_latest_kernel() {
     let tests = [
         "--include-ignored",
+        // Those choose their own hosts.
+        "--skip=kvm_pmu::perf_does_not",
+        "--skip=kvm_pmu::nor_with",
         "awkward_hosts::",
         "bare_metal::",
         "differential::",

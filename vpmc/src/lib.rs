@@ -49,4 +49,4 @@ pub use catalogue::{EventClass, EventDescription};
 #[cfg(fuzzing)]
 pub use pmu::fuzz;
 #[doc(hidden)]
-pub use pmu::{CounterUse, Inspection};
+pub use pmu::{CounterMsrs, CounterUse, EventFilter, Inspection, Onlooker};

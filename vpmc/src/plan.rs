@@ -251,7 +251,7 @@ impl CounterPlan {
             BackendKind::Kvm => {
                 all(Backing::Hardware)
                     && self.codes != EventCodes::Portable
-                    && self.events == EventSelection::All
+                    && self.events.suits_kvm()
                     && self.freeze_mode == FreezeMode::Guest
             }
         };

@@ -158,6 +158,15 @@ impl Model {
     }
 }
 
+/// KVM's filter has 300 places, and AMD's merge event takes one.
+const MOST_KVM_EVENTS: usize = 299;
+
+impl EventSelection {
+    pub(crate) fn suits_kvm(&self) -> bool {
+        !matches!(self, Self::Only(names) if names.len() > MOST_KVM_EVENTS)
+    }
+}
+
 impl Settings {
     /// Refuses the combinations that no host can serve.
     pub fn validate(&self) -> Result<(), SettingsError> {
@@ -180,12 +189,10 @@ impl Settings {
             BackendKind::Kvm if model.is_portable() => format!(
                 "offers only the host's identity, and vpmc.model is {model}; set vpmc.model=host"
             ),
-            BackendKind::Kvm if self.events != EventSelection::All => {
-                format!(
-                    "cannot narrow events, and vpmc.events is {}; set vpmc.events=all",
-                    self.events
-                )
-            }
+            BackendKind::Kvm if !self.events.suits_kvm() => format!(
+                "can allow at most {MOST_KVM_EVENTS} events, and vpmc.events lists more; shorten it, \
+                 or set vpmc.events=all"
+            ),
             BackendKind::Kvm if self.unavailable == Unavailable::Mark => {
                 "cannot offer dead counters, and vpmc.unavailable is mark; set it to hide"
                     .to_owned()

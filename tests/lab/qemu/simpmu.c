@@ -1,6 +1,7 @@
 /*
  * A simulated AMD core PMU for TCG: six 48-bit counters with the USR, OS,
  * GuestOnly and HostOnly filters, and an overflow interrupt through LVTPC.
+ * With PerfMonV2 it also has the global control and status.
  *
  * Translated code adds to env->simpmu.retired[kind][ring]. A counter is
  * derived from those totals on demand, so it costs nothing while it runs.
@@ -20,6 +21,11 @@
 #define CTL_GUEST_ONLY (1ull << 40)
 #define CTL_HOST_ONLY  (1ull << 41)
 #define CTR_RANGE      (1ull << 48)
+#define ALL_COUNTERS   ((1ull << SIMPMU_COUNTERS) - 1)
+#define GLOBAL_STATUS  0xc0000300
+#define GLOBAL_CTL     0xc0000301
+#define STATUS_CLR     0xc0000302
+#define STATUS_SET     0xc0000303
 #define METER          0x4c414200
 #define MSR_SKID       0x4c414200 /* a write does what --skid does */
 #define MAX_PER_INSN   3 /* no event grows faster than cycles on a branch */
@@ -27,6 +33,8 @@
 /* Faults of real hosts, which ../run switches on through the environment. */
 static uint64_t skid;
 static uint64_t side_bits = CTL_GUEST_ONLY | CTL_HOST_ONLY;
+
+static bool has_v2;
 
 static void __attribute__((constructor)) read_switches(void)
 {
@@ -36,6 +44,12 @@ static void __attribute__((constructor)) read_switches(void)
     if (getenv("SIMPMU_IGNORE_SIDES")) {
         side_bits = 0;
     }
+    has_v2 = getenv("SIMPMU_PERFMON_V2") && !getenv("SIMPMU_ABSENT");
+}
+
+bool simpmu_has_v2(void)
+{
+    return has_v2;
 }
 
 static bool counts_in(uint64_t ctl, int ring)
@@ -103,10 +117,11 @@ static void settle(CPUX86State *env)
         if (now <= p->seen[i]) {
             continue;
         }
-        p->ctr[i] += now - p->seen[i];
+        p->ctr[i] += p->disabled >> i & 1 ? 0 : now - p->seen[i];
         p->seen[i] = now;
         if (p->ctr[i] >= CTR_RANGE) {
             p->ctr[i] %= CTR_RANGE;
+            p->status |= 1ull << i;
             interrupt |= !!(p->ctl[i] & CTL_INT);
         }
     }
@@ -133,7 +148,7 @@ static void arm(SimPmu *p)
 {
     p->budget = p->interrupt_at ? p->interrupt_at - all_instructions(p) : INT64_MAX;
     for (int i = 0; i < SIMPMU_COUNTERS; i++) {
-        if ((p->ctl[i] & (CTL_EN | CTL_INT)) == (CTL_EN | CTL_INT)) {
+        if ((p->ctl[i] & (CTL_EN | CTL_INT)) == (CTL_EN | CTL_INT) && !(p->disabled >> i & 1)) {
             p->budget = MIN(p->budget, (int64_t)((CTR_RANGE - p->ctr[i]) / MAX_PER_INSN));
         }
     }
@@ -159,6 +174,11 @@ static bool decode_msr(CPUX86State *env, uint32_t msr, int *index, bool *is_ctl)
     *index = (msr - 0xc0010200) / 2;
     *is_ctl = !(msr & 1);
     return msr - 0xc0010200 < 2 * SIMPMU_COUNTERS;
+}
+
+static bool is_global(uint32_t msr)
+{
+    return has_v2 && msr >= GLOBAL_STATUS && msr <= STATUS_SET;
 }
 
 uint64_t simpmu_read(CPUX86State *env, int index)
@@ -201,6 +221,12 @@ bool simpmu_rdmsr(CPUX86State *env, uint32_t msr, uint64_t *value)
     int i;
     bool is_ctl;
 
+    if (is_global(msr)) {
+        settle(env);
+        *value = msr == GLOBAL_STATUS ? env->simpmu.status :
+                 msr == GLOBAL_CTL ? ALL_COUNTERS & ~env->simpmu.disabled : 0;
+        return true;
+    }
     if (!decode_msr(env, msr, &i, &is_ctl)) {
         return false;
     }
@@ -216,6 +242,15 @@ bool simpmu_wrmsr(CPUX86State *env, uint32_t msr, uint64_t value)
 
     if (msr == MSR_SKID) {
         skid = value;
+        return true;
+    }
+    if (is_global(msr)) {
+        settle(env);
+        value &= ALL_COUNTERS;
+        p->disabled = msr == GLOBAL_CTL ? ~value : p->disabled;
+        p->status &= msr == STATUS_CLR ? ~value : ALL_COUNTERS;
+        p->status |= msr == STATUS_SET ? value : 0;
+        arm(p);
         return true;
     }
     if (!decode_msr(env, msr, &i, &is_ctl)) {

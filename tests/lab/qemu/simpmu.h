@@ -23,6 +23,8 @@ typedef struct SimPmu {
     uint64_t interrupt_at;   /* the instruction total at which a skidding interrupt lands */
     int64_t budget;   /* instructions until the next overflow check */
     uint32_t started; /* the latest instruction that was counted */
+    uint64_t disabled; /* PerfMonV2: the complement of the global control, which resets to all ones */
+    uint64_t status;
     uint64_t ctl[SIMPMU_COUNTERS];
     uint64_t ctr[SIMPMU_COUNTERS];
     uint64_t seen[SIMPMU_COUNTERS]; /* source total already added to ctr */
@@ -30,6 +32,7 @@ typedef struct SimPmu {
 
 struct CPUArchState;
 uint64_t simpmu_read(struct CPUArchState *env, int index);
+bool simpmu_has_v2(void);
 bool simpmu_meter(struct CPUArchState *env, uint32_t index, uint64_t *value);
 bool simpmu_rdmsr(struct CPUArchState *env, uint32_t msr, uint64_t *value);
 bool simpmu_wrmsr(struct CPUArchState *env, uint32_t msr, uint64_t value);

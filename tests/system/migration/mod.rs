@@ -3,6 +3,7 @@
 mod crowd;
 mod failures;
 mod formats;
+mod kvm_pmu;
 mod linux;
 mod mishaps;
 mod verbs;
@@ -30,6 +31,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     verbs::add_steps(&mut session, &start);
     formats::add_steps(&mut session, &start);
     failures::add_steps(&mut session, &start);
+    kvm_pmu::add_steps(&mut session, &start);
     mishaps::add_steps(&mut session, &start);
     session.step("refusals", common::REFUSALS).run()
 });

@@ -23,18 +23,29 @@ const AT_ONCE: &str = "chrt --fifo 1";
 pub fn add_steps(session: &mut Session, start: &str) {
     let halting = session.bare_command("halting", "ready: tsc; print; halt");
     session
-        .step("detach", &format!("{halting} --name 'my vm' --detach --log console"))
+        .step(
+            "detach",
+            &format!("{halting} --name 'my vm' --detach --log console"),
+        )
         .step("same-name", &format!("{halting} --name 'my vm' --detach"))
-        .step("socket", "eventually shows ready && stat -c %a pmcvm pmcvm/*.sock")
+        .step(
+            "socket",
+            "eventually shows ready && stat -c %a pmcvm pmcvm/*.sock",
+        )
         .step("list", "pmcvm pause 'my vm' && pmcvm list --json")
-        .step("stays-paused", "pmcvm migrate 'my vm' 'exec:pmcvm receive -' && pmcvm list")
+        .step(
+            "stays-paused",
+            "pmcvm migrate 'my vm' 'exec:pmcvm receive -' && pmcvm list",
+        )
         .step("unknown", "pmcvm resume other")
-        .step("stop", "pmcvm resume 'my vm' && pmcvm stop 'my vm' && pmcvm wait 'my vm' && ls pmcvm")
-        .step("killed", &format!("start {halting}; kill -9 $!; wait; pmcvm list --json && ls pmcvm >&2"))
-        .step("own-pmu", &format!(
-            "{halting} --name k --detach --freeze-mode guest --set vpmc.backend=kvm; pmcvm snapshot k k"
-        ))
-        .step("own-pmu-stops", "pmcvm stop k; ls -A");
+        .step(
+            "stop",
+            "pmcvm resume 'my vm' && pmcvm stop 'my vm' && pmcvm wait 'my vm' && ls pmcvm",
+        )
+        .step(
+            "killed",
+            &format!("start {halting}; kill -9 $!; wait; pmcvm list --json && ls pmcvm >&2"),
+        );
 
     let on_terminal = r#"export slowly="exec:meddle offer run 'sleep 0.3' | pmcvm receive -"
         TERM=xterm script -qec 'stty cols 80 rows 24; pmcvm migrate a "$slowly"' /dev/null"#;
@@ -162,13 +173,6 @@ fn the_socket_of_a_killed_vm_is_cleaned_up() {
     let list = RESULTS.step("killed").exits(0);
     assert_eq!(list.json()["vms"], serde_json::json!([]));
     assert!(!list.stderr.contains(".sock"), "{list}");
-}
-
-#[test]
-fn a_vm_with_kvms_own_pmu_is_not_saved() {
-    RESULTS.step("own-pmu").exits(2).says(&["vpmc.backend=kvm"]);
-    let left = RESULTS.step("own-pmu-stops");
-    assert!(!left.stdout.contains("snapshot"), "{left}");
 }
 
 #[test]

@@ -186,13 +186,12 @@ fn tables(about: &About, activity: &Activity, timeline: &VecDeque<(f64, Paging)>
 
     let counters = match about.counters.as_ref().map(|plan| plan.backend) {
         None => String::new(),
-        Some(BackendKind::Kvm) => "With vpmc.backend=kvm, only KVM sees the counters.\n\n".into(),
-        Some(_) => counters(vcpus, &rate) + "\n\n",
+        Some(backend) => counters(vcpus, backend, &rate) + "\n\n",
     };
     format!("{title}\n\n{exits}\n\n{counters}Paging, in each interval:\n{paging}")
 }
 
-fn counters(vcpus: &[Vcpu], rate: &dyn Fn(u64) -> String) -> String {
+fn counters(vcpus: &[Vcpu], backend: BackendKind, rate: &dyn Fn(u64) -> String) -> String {
     let mut rows = vec![cells([
         "vCPU",
         "counter",
@@ -217,7 +216,13 @@ fn counters(vcpus: &[Vcpu], rate: &dyn Fn(u64) -> String) -> String {
             rows.push(cells(["", "none in use", "", "", ""]));
         }
         rows[first][0] = vcpu.vcpu.to_string();
-        rows[first].extend([vcpu.overflow_interrupts, vcpu.lost_counts].map(rate));
+        rows[first].extend([vcpu.overflow_interrupts, vcpu.lost_counts].map(
+            |count| match backend {
+                // KVM tells of neither.
+                BackendKind::Kvm => "-".into(),
+                _ => rate(count),
+            },
+        ));
     }
     let note = match vcpus.iter().any(|vcpu| vcpu.forgotten_settings > 0) {
         true => "\nA counter has had too many settings to follow, so rates may be too low.",

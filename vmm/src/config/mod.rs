@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
-use vpmc::{BackendKind, Model, Settings};
+use vpmc::{Model, Settings};
 
 pub use boot::{Boot, BootFrom};
 pub use devices::{CdImage, Disk};
@@ -206,17 +206,13 @@ fn refuse_names(settings: &Settings, names: &[String], sources: &Sources) -> Res
     let (Some(name), place) = (names.first(), sources.locate(key::EVENTS)) else {
         return Ok(());
     };
-    match (settings.model, settings.backend) {
-        (model @ (Model::Intel | Model::Amd), _) => bail!(
-            "{place}vpmc.events names {name}, and vpmc.model={model} has only the portable events; \
-             set vpmc.model=auto"
-        ),
-        (_, BackendKind::Kvm) => bail!(
-            "{place}vpmc.events names {name}, and vpmc.backend=kvm cannot narrow events; \
-             set vpmc.events=all"
-        ),
-        _ => Ok(()),
-    }
+    ensure!(
+        !matches!(settings.model, Model::Intel | Model::Amd),
+        "{place}vpmc.events names {name}, and vpmc.model={} has only the portable events; \
+         set vpmc.model=auto",
+        settings.model
+    );
+    Ok(())
 }
 
 /// A release name stays bare, unless a file of that name lies beside the `.vmx` file.

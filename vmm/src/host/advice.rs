@@ -4,6 +4,7 @@ use std::fmt;
 
 use vpmc::{Pmu, Vendor};
 
+use super::kvm_pmu::{KvmPmu, SHUT_OUT};
 use super::stored::Description;
 use super::survey::{Kvm, KvmAccess, Perf, Probe, Profile};
 
@@ -23,6 +24,7 @@ impl fmt::Display for Perf {
         let outcome = match self.probe {
             Probe::Measured => "granted",
             Probe::Denied => "denied",
+            Probe::ShutOut => "shut out",
             Probe::Skipped => "not tried",
         };
         write!(
@@ -72,6 +74,14 @@ impl Profile {
                 "{} (until then the free counters are an estimate)",
                 self.perf.denial()
             ));
+        }
+        if self.perf.probe == Probe::ShutOut {
+            problems.push(format!(
+                "{SHUT_OUT}; until that VM ends, only vpmc.backend=kvm counts with hardware"
+            ));
+        }
+        if self.kvm.pmu == Some(KvmPmu::Mediated) && self.perf.nmi_watchdog {
+            problems.push("the NMI watchdog keeps any VM with vpmc.backend=kvm from starting; run `sudo sysctl kernel.nmi_watchdog=0`".to_owned());
         }
         let most_held = self.cpu.pmus.iter().map(held).max().unwrap_or(0);
         let by_watchdog = most_held.min(self.perf.nmi_watchdog.into());

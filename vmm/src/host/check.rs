@@ -4,8 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use vpmc::{Aspect, EventCodes, Features, Host, Mismatch, Remedy, Rule, Verdict};
+use vpmc::{Aspect, BackendKind, EventCodes, Features, Host, Mismatch, Remedy, Rule, Verdict};
 
+use super::kvm_pmu::KvmPmu;
 use super::stored::{self, Description};
 use crate::config::Config;
 use crate::migration::Manifest;
@@ -86,7 +87,7 @@ pub fn of_started_vm(question: &Question, manifest: &Manifest) -> Result<Report>
     };
     let verdict = target.cpu().check(&manifest.plan);
     let sides = [source, Side::new(question.target, target.cpu())];
-    let kvm = Reason::kvm(&target, needed);
+    let kvm = Reason::kvm(&target, needed, counters.map(|it| it.backend));
     Ok(Report::new(
         sides,
         Vec::from_iter(kvm),
@@ -117,7 +118,8 @@ pub fn of_planned_vm(question: &Question, config: &Config) -> Result<Report> {
         Side::new(question.source, &source_host),
         Side::new(question.target, target.cpu()),
     ];
-    let ours = evc.into_iter().chain(Reason::kvm(&target, needed));
+    let backend = config.counters.as_ref().map(|it| it.backend);
+    let ours = evc.into_iter().chain(Reason::kvm(&target, needed, backend));
     Ok(Report::new(sides, ours.collect(), verdict, notes, only))
 }
 
@@ -207,20 +209,34 @@ impl Reason {
     }
 
     /// The notes have its remedy, which is not a setting of the VM.
-    fn kvm(target: &Description, needed: Option<Aspect>) -> Option<Self> {
+    fn kvm(
+        target: &Description,
+        needed: Option<Aspect>,
+        backend: Option<BackendKind>,
+    ) -> Option<Self> {
         let Description::Profile(profile) = target else {
             return None;
         };
-        target
-            .kvm_obstacle(needed != Some(Aspect::Cpu))
-            .map(|_| Self {
-                rule: Rule::Kvm,
-                subject: "KVM",
-                source: "needed".to_owned(),
-                target: profile.kvm.to_string(),
-                remedy: None,
-                needs_baseline: false,
-            })
+        let has_counters = needed != Some(Aspect::Cpu);
+        let lacks_pmu = has_counters
+            && (backend, profile.kvm.pmu) == (Some(BackendKind::Kvm), Some(KvmPmu::Off));
+        let (subject, target, remedy) = match target.kvm_obstacle(has_counters) {
+            Some(_) => ("KVM", profile.kvm.to_string(), None),
+            None if lacks_pmu => (
+                "KVM's own PMU",
+                "off".into(),
+                Some(Remedy::Backend(BackendKind::Perf)),
+            ),
+            None => return None,
+        };
+        Some(Self {
+            rule: Rule::Kvm,
+            subject,
+            source: "needed".to_owned(),
+            target,
+            remedy: remedy.map(|it| it.to_string()),
+            needs_baseline: false,
+        })
     }
 }
 

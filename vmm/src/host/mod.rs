@@ -6,6 +6,7 @@ pub mod counters;
 mod event_names;
 pub mod events;
 pub mod fleet;
+mod kvm_pmu;
 mod local;
 mod side_effects;
 pub mod stored;
@@ -24,6 +25,7 @@ use crate::base::Incompatible;
 use crate::boot::kernel::LinuxVersion;
 use crate::config::{Config, Sources, key, spell_cpu_list};
 use event_names::EventNames;
+use kvm_pmu::SHUT_OUT;
 pub use local::Local;
 pub use side_effects::SideEffects;
 use stored::Description;
@@ -77,6 +79,7 @@ fn plan_on(
         .as_ref()
         .filter(is_perfmon_v2)
         .map(|it| it.general.len())
+        .filter(|&it| it != 6)
     else {
         return Ok(plan);
     };
@@ -143,6 +146,10 @@ impl Profile {
     pub fn ensure_perf_sees_guests(&self) -> Result<()> {
         ensure!(self.perf.probe != Probe::Denied, "{}", self.perf.denial());
         ensure!(
+            self.perf.probe != Probe::ShutOut,
+            "{SHUT_OUT}; stop that VM. `pmcvm stat`, and `pmcvm profile` without -e, need no such event"
+        );
+        ensure!(
             self.kvm.access != KvmAccess::Usable || self.kvm.hardware_assisted,
             "this host's KVM runs guests without VT-x or AMD-V, so counters cannot tell a guest from the \
              host; use a host that has kvm_intel or kvm_amd"
@@ -164,6 +171,10 @@ impl Profile {
         if counters.backend == BackendKind::Perf && self.perf.probe == Probe::Denied {
             bail!("{}", self.perf.denial());
         }
+        ensure!(
+            counters.backend != BackendKind::Perf || self.perf.probe != Probe::ShutOut,
+            "{SHUT_OUT}; stop that VM, or give this one vpmc.backend=kvm too"
+        );
         Ok(())
     }
 }
@@ -179,6 +190,7 @@ pub fn survey_for(system: &impl System, backend: Option<BackendKind>) -> Result<
     let Kvm {
         access,
         hardware_assisted,
+        ..
     } = profile.kvm;
     ensure!(
         backend.is_none() || access != KvmAccess::Usable || hardware_assisted,

@@ -364,3 +364,21 @@ fn a_guest_gets_what_only_the_kernel_knows_of_the_processors_flaws() {
     let has = ["srso_no", "tsa_sq_no", "tsa_l1_no", "lfence_rdtsc"].map(|it| features.contains(it));
     assert_eq!(has, [true, true, true, false]);
 }
+
+#[test]
+fn a_guest_of_the_mediated_pmu_gets_every_counter_with_no_probe() {
+    let kvm = ["vpmc.backend=kvm", "vpmc.freezeMode=guest"];
+    let system = |mediated| {
+        let held = Err(ErrorKind::Other);
+        Fake {
+            held,
+            ..Fake::skylake()
+        }
+        .with(
+            "/sys/module/kvm_intel/parameters/enable_mediated_pmu",
+            mediated,
+        )
+    };
+    assert!(system("N").refusal(&kvm).contains("cannot probe"));
+    assert_eq!(system("Y").counters(&kvm).backend, BackendKind::Kvm);
+}

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use vpmc::{CoreType, Cpuid, Features, Host, Pmu, Vendor};
 
 use super::SideEffects;
+use super::kvm_pmu::KvmPmu;
 use crate::config::cpu_list;
 use crate::hv::cpuid::Leaves;
 
@@ -49,6 +50,9 @@ pub struct Kvm {
     pub access: KvmAccess,
     /// Whether it runs guests with VT-x or AMD-V, without which counters cannot tell them from the host.
     pub hardware_assisted: bool,
+    /// The first release's profiles lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pmu: Option<KvmPmu>,
 }
 
 /// How the free counters were found.
@@ -59,6 +63,8 @@ pub enum Probe {
     Measured,
     /// By estimate, for lack of permission.
     Denied,
+    /// Not at all, because a VM is using KVM's mediated PMU.
+    ShutOut,
     /// There was nothing to probe, or no need.
     Skipped,
 }
@@ -127,7 +133,9 @@ impl Profile {
                 pmu.set_counters(0, 0);
             }
             pmu.free_slots &= lists_slots(system);
-            if pmu.general == 0 || depth == Depth::Processor {
+            // Such a guest gets every counter, and a probe would keep another from starting.
+            let is_mediated = (depth, self.kvm.pmu) == (Depth::KvmCounters, Some(KvmPmu::Mediated));
+            if pmu.general == 0 || depth == Depth::Processor || is_mediated {
                 continue;
             }
             self.perf.probe = match system.probe(cpu, pmu, self.cpu.identity.vendor) {
@@ -138,11 +146,11 @@ impl Profile {
                     }
                     Probe::Denied
                 }
-                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                    return Err(error).context(
-                        "the host refuses events that count a guest, as it does while any VM uses \
-                         KVM's mediated PMU; stop that VM, or set vpmc.backend=clock",
-                    );
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EOPNOTSUPP)
+                        && self.kvm.pmu == Some(KvmPmu::Mediated) =>
+                {
+                    Probe::ShutOut
                 }
                 Err(error) => return Err(error).context("cannot probe the host's counters"),
             };
@@ -165,6 +173,7 @@ fn survey_kvm(system: &impl System, host: &mut Host, depth: Depth) -> Result<Kvm
             .read(&format!("/sys/module/{module}/parameters/nested"))
             .is_some()
     });
+    let pmu = module.then(|| KvmPmu::of(system, host));
     let access = match system.kvm_cpuid() {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => KvmAccess::Denied,
         Err(_) => KvmAccess::Missing,
@@ -181,6 +190,7 @@ fn survey_kvm(system: &impl System, host: &mut Host, depth: Depth) -> Result<Kvm
     Ok(Kvm {
         access,
         hardware_assisted: module,
+        pmu,
     })
 }
 

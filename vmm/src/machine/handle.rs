@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 use vpmc::SavedCounters;
-use vpmc_kvm::{Patches, VmCounters};
+use vpmc_kvm::{Patches, SavedKvmCounters, VmCounters};
 
 use super::clocks::Clocks;
 use super::controllers::Controllers;
@@ -37,6 +37,8 @@ struct VcpuState {
     #[serde(flatten)]
     registers: Registers,
     counters: Option<SavedCounters>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kvm_counters: Option<SavedKvmCounters>,
 }
 
 pub struct MachineHandle {
@@ -77,6 +79,10 @@ impl MachineHandle {
 
     pub fn vcpus(&self) -> VcpuHandles {
         VcpuHandles(Arc::clone(&self.threads))
+    }
+
+    pub fn counters(&self) -> &VmCounters {
+        &self.counters
     }
 
     pub fn virtio_devices(&self) -> usize {
@@ -133,6 +139,7 @@ impl MachineHandle {
             Ok(VcpuState {
                 registers: Registers::read(vcpu.fd)?,
                 counters: vcpu.counters.pmu().map(|pmu| pmu.save()),
+                kvm_counters: vcpu.counters.save_kvm_pmu(vcpu.fd)?,
             })
         })?;
         Ok(MachineState {
@@ -162,6 +169,7 @@ impl MachineHandle {
         self.threads.on_each(move |vcpu| {
             let saved = &vcpus[vcpu.index];
             saved.registers.write(vcpu.fd)?;
+            (vcpu.counters).restore_kvm_pmu(vcpu.fd, saved.kvm_counters.as_ref())?;
             match (vcpu.counters.pmu(), &saved.counters) {
                 (Some(pmu), Some(saved)) => Ok(pmu.restore(saved)?),
                 (None, None) => Ok(()),

@@ -19,7 +19,7 @@ mod wiring;
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use nix::sys::signal::Signal;
@@ -216,8 +216,16 @@ fn notifier(notices: Notices, exit: ExitHandle) -> impl Fn(Notice) + Send + Sync
 }
 
 fn create_vcpu(vm: &VmFd, cpuid: &Leaves, vendor: Vendor, index: u8, count: u8) -> Result<VcpuFd> {
-    let vcpu = (vm.create_vcpu(index.into()))
-        .with_context(|| format!("KVM cannot create {count} vCPUs; lower --cpus or numvcpus"))?;
+    let vcpu = match vm.create_vcpu(index.into()) {
+        Err(error) if error.errno() == libc::EBUSY => bail!(
+            "KVM's mediated PMU cannot be used while any perf event on the host counts guests. Stop \
+             the NMI watchdog (`sudo sysctl kernel.nmi_watchdog=0`), the host's profilers and every VM \
+             with vpmc.backend=perf, or give this VM that backend"
+        ),
+        vcpu => vcpu.with_context(|| {
+            format!("KVM cannot create {count} vCPUs; lower --cpus or numvcpus")
+        })?,
+    };
     vcpu.set_cpuid2(&cpuid.for_vcpu(vendor, index, count).to_kvm()?)
         .context("KVM refuses the guest's CPUID")?;
     let on_amd = (vendor == Vendor::Amd).then_some(AMD_FIRMWARE_MSR);

@@ -103,6 +103,9 @@ impl Vcpu<'_> {
                 Some(VcpuRequest::ParkAndCall(task)) => {
                     if !std::mem::replace(&mut is_parked, true) {
                         self.counters.pause();
+                        if let Err(error) = self.counters.collect_overflows(&self.fd) {
+                            self.board.exit.finish(Err(error.into()));
+                        }
                     }
                     task(self.context());
                 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use vpmc::{BackendKind, Plan};
+use vpmc::Plan;
 
 use crate::base::compression::deflated;
 use crate::block::Disk;
@@ -102,17 +102,7 @@ impl Manifest {
             );
         }
         (self.network.iter()).try_for_each(|it| PublishedPort::check_all(&it.published))?;
-        self.plan.validate()?;
-        self.refuse_kvms_pmu()
-    }
-
-    pub(super) fn refuse_kvms_pmu(&self) -> Result<()> {
-        ensure!(
-            (self.plan.counters.as_ref()).is_none_or(|plan| plan.backend != BackendKind::Kvm),
-            "the VM has vpmc.backend=kvm, whose counters pmcvm cannot save or move; \
-             restart it with vpmc.backend=perf"
-        );
-        Ok(())
+        Ok(self.plan.validate()?)
     }
 }
 

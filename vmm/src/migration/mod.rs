@@ -73,7 +73,7 @@ impl Vm {
                     + self.manifest.network.iter().len(),
             "the VM has a device that cannot be saved or migrated; restart it without that device"
         );
-        self.manifest.refuse_kvms_pmu()
+        Ok(())
     }
 
     /// The guest runs only while it holds its disks' locks.

@@ -258,7 +258,7 @@ impl<M: GuestMemory> EmulatedPmu<M> {
 }
 
 /// Completes the MSR exit that the vCPU is stopped at, with a value or else with a fault.
-fn answer_msr_exit(vcpu: &mut VcpuFd, value: Option<u64>) {
+pub fn answer_msr_exit(vcpu: &mut VcpuFd, value: Option<u64>) {
     let exit = &mut vcpu.get_kvm_run().__bindgen_anon_1;
     exit.msr.error = value.is_none().into();
     exit.msr.data = value.unwrap_or(0);

@@ -71,6 +71,23 @@ pub enum Error {
     /// Saved [`Patches`](crate::Patches) that this crate cannot have made.
     #[error("the patch table is too long")]
     TooManyPatches,
+    /// KVM's own PMU lacks this register of the plan.
+    #[error("KVM's PMU has no register {0:#x} on this host; set vpmc.backend=perf")]
+    NoKvmCounter(u32),
+    /// [`SavedKvmCounters`](crate::SavedKvmCounters) of another plan.
+    #[error("the saved registers of KVM's PMU do not match the plan")]
+    OtherKvmCounters,
+    /// KVM's own PMU has refused or changed a saved value.
+    #[error(
+        "this host's KVM does not keep {value:#x} in its counter register {msr:#x}, so a count would \
+         be wrong; use a host with the same processor and kernel as the source"
+    )]
+    KvmCounterChanged {
+        /// The register.
+        msr: u32,
+        /// What was saved.
+        value: u64,
+    },
 }
 
 const OR_KVM_PMU: &str = ", or KVM's own PMU with `--set vpmc.backend=kvm --freeze-mode guest`";

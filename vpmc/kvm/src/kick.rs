@@ -20,7 +20,7 @@ use nix::time::ClockId;
 use crate::error::{Context, Error, Result};
 
 /// Not a real-time signal: those queue, and one look at the counters serves any number of kicks.
-const SIGNAL: Signal = Signal::SIGIO;
+pub(crate) const SIGNAL: Signal = Signal::SIGIO;
 
 /// The signal that the counters send to a vCPU's thread. Send it there yourself, with
 /// `pthread_kill`, to have [`VcpuCounters::run`](crate::VcpuCounters::run) return.

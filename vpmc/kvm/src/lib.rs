@@ -31,13 +31,15 @@ pub use cpuid::announce_counters;
 pub use error::{Error, Result};
 pub use host::{host_cpuid, plan, probe_host};
 pub use kick::{KICK_SIGNAL, KickTimer};
-pub use kvm_pmu::KVM_PMU_LIMITS;
+pub use kvm_pmu::{KVM_PMU_LIMITS, SavedKvmCounters};
 pub use notice::{Notice, Severity};
 pub use paging::{AddressSpace, TopTable};
 pub use patches::{Patches, TRAP_PORT, Unpatchable};
 pub use predictor_flush::PredictorFlush;
 pub use segment::load_segment;
 pub use vcpu::{Exit, ExitCounts, VcpuCounters};
+#[doc(hidden)]
+pub use vm::Watch;
 pub use vm::{VmCounters, disable_halt_polling};
 pub use vpmc;
 

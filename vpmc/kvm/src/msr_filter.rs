@@ -13,6 +13,21 @@ use crate::vm::enable;
 const MSRS_PER_RANGE: u32 = 2048;
 
 pub fn install(vm: &VmFd) -> Result<()> {
+    // RDPMC's operands are MSR numbers at rewritten sites.
+    let msrs = COUNTER_MSRS.iter().chain(RDPMC_OPERANDS).cloned().flatten();
+    pass_to_us(
+        vm,
+        msrs,
+        MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
+    )
+}
+
+/// Replaces the VM's filter.
+pub fn pass_to_us(
+    vm: &VmFd,
+    msrs: impl Iterator<Item = u32>,
+    flags: MsrFilterRangeFlags,
+) -> Result<()> {
     // Without this first, a filtered access is a fault in the guest.
     enable(
         vm,
@@ -21,9 +36,9 @@ pub fn install(vm: &VmFd) -> Result<()> {
     )
     .map_err(Error::NoUserSpaceMsrs)?;
 
-    // A clear bit sends the access to us. RDPMC's operands are MSR numbers at rewritten sites.
+    // A clear bit sends the access to us.
     let mut bitmaps = BTreeMap::new();
-    for msr in COUNTER_MSRS.iter().chain(RDPMC_OPERANDS).cloned().flatten() {
+    for msr in msrs {
         let offset = msr % MSRS_PER_RANGE;
         let bitmap =
             (bitmaps.entry(msr - offset)).or_insert([0xff_u8; MSRS_PER_RANGE as usize / 8]);
@@ -32,7 +47,7 @@ pub fn install(vm: &VmFd) -> Result<()> {
     // AMD's come first, as its guests make the most accesses.
     let ranges: Vec<_> = (bitmaps.iter().rev())
         .map(|(&base, bitmap)| MsrFilterRange {
-            flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
+            flags,
             base,
             msr_count: MSRS_PER_RANGE,
             bitmap,

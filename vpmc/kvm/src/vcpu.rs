@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use vm_memory::GuestMemory;
-use vpmc::{BackendKind, VirtualPmu};
+use vpmc::{BackendKind, Inspection, Onlooker, VirtualPmu};
 
 use crate::emulated::EmulatedPmu;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::kick::KickFlag;
-use crate::kvm_pmu::KvmPmu;
+use crate::kvm_pmu::{KvmPmu, SavedKvmCounters};
 use crate::{TRAP_PORT, VmCounters};
 
 /// Why [`VcpuCounters::run`] returned.
@@ -67,7 +67,8 @@ impl<M: GuestMemory> VcpuCounters<M> {
         match &vm.0.plan.counters {
             None => {}
             Some(plan) if plan.backend == BackendKind::Kvm => {
-                counters.kvm_pmu = Some(KvmPmu::new(shared, plan, vcpu)?);
+                let pmu = Onlooker::new(&vm.0.plan).map(|it| KvmPmu::new(shared, it, vcpu, id));
+                counters.kvm_pmu = pmu.transpose()?;
             }
             Some(_) => counters.emulated = Some(EmulatedPmu::new(shared, memory, vcpu, id)?),
         }
@@ -134,6 +135,16 @@ impl<M: GuestMemory> VcpuCounters<M> {
                 self.exits.rdpmc_traps += 1;
                 pmu.trap(vcpu)?;
             }
+            (VcpuExit::X86Wrmsr(access), None)
+                if self
+                    .kvm_pmu
+                    .as_ref()
+                    .is_some_and(|it| it.follows(access.index)) =>
+            {
+                self.exits.counter_registers += 1;
+                let (msr, value) = (access.index, access.data);
+                (self.kvm_pmu.iter_mut()).for_each(|pmu| pmu.write_msr(vcpu, msr, value));
+            }
             (exit, pmu) => {
                 use VcpuExit::{IoIn, IoOut, MmioRead, MmioWrite};
                 let is_io = matches!(exit, IoIn(..) | IoOut(..) | MmioRead(..) | MmioWrite(..));
@@ -157,6 +168,51 @@ impl<M: GuestMemory> VcpuCounters<M> {
             emulated.pmu.freeze();
             emulated.pass_incidents_on();
         }
+    }
+
+    /// With KVM's own PMU, puts an overflow interrupt that KVM still owes the guest into the vCPU's
+    /// own state. Call it with [`Self::pause`], before anything of the VM is saved.
+    ///
+    /// It may clear a signal mask that was set with `KVM_SET_SIGNAL_MASK`.
+    ///
+    /// # Errors
+    ///
+    /// If KVM refuses a call.
+    pub fn collect_overflows(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        (self.kvm_pmu.iter()).try_for_each(|pmu| pmu.collect_overflows(vcpu, &mut self.kick))
+    }
+
+    /// The registers of a paused vCPU. `None` unless the plan leaves the counters to KVM.
+    ///
+    /// # Errors
+    ///
+    /// If KVM lacks one of the plan's registers.
+    pub fn save_kvm_pmu(&self, vcpu: &VcpuFd) -> Result<Option<SavedKvmCounters>> {
+        self.kvm_pmu.as_ref().map(|pmu| pmu.save(vcpu)).transpose()
+    }
+
+    /// Gives a vCPU that has not run what [`Self::save_kvm_pmu`] returned.
+    ///
+    /// # Errors
+    ///
+    /// If that was for another plan, or KVM does not keep every value as it is.
+    pub fn restore_kvm_pmu(
+        &mut self,
+        vcpu: &VcpuFd,
+        saved: Option<&SavedKvmCounters>,
+    ) -> Result<()> {
+        match (&mut self.kvm_pmu, saved) {
+            (Some(pmu), Some(saved)) => pmu.restore(vcpu, saved),
+            (None, None) => Ok(()),
+            _ => Err(Error::OtherKvmCounters),
+        }
+    }
+
+    /// What the guest does with its counters. Hold a [`VmCounters::watch`] between two calls.
+    #[doc(hidden)]
+    pub fn inspect(&mut self, vcpu: &VcpuFd) -> Option<Inspection> {
+        let in_kvm = self.kvm_pmu.as_mut().map(|pmu| pmu.inspect(vcpu));
+        in_kvm.or_else(|| self.pmu().map(|pmu| pmu.inspect()))
     }
 
     /// Lets the counters go on, after [`Self::pause`] or [`VirtualPmu::restore`].

@@ -7,9 +7,10 @@ use kvm_bindings::{
     kvm_msr_entry,
 };
 use kvm_ioctls::{Kvm, VmFd};
-use vpmc::{BackendKind, FreezeMode, HostCheck, Plan};
+use vpmc::{BackendKind, FreezeMode, HostCheck, Onlooker, Plan};
 
 use crate::error::{Context, Error, Result};
+use crate::kvm_pmu::Tap;
 use crate::notice::{Notice, Notifier};
 use crate::{Patches, kick, lock, msr_filter, preflight};
 
@@ -23,6 +24,18 @@ pub(crate) struct Shared {
     pub patches: Mutex<Patches>,
     pub notifier: Notifier,
     pub host_check: Option<HostCheck>,
+    /// If the plan leaves the counters to KVM.
+    pub tap: Option<Tap>,
+}
+
+/// While it lives, [`VcpuCounters::inspect`](crate::VcpuCounters::inspect) misses no event.
+#[doc(hidden)]
+pub struct Watch(VmCounters);
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        _ = self.0.count_watchers(-1);
+    }
 }
 
 impl VmCounters {
@@ -47,10 +60,14 @@ impl VmCounters {
         notify: impl Fn(Notice) + Send + Sync + 'static,
     ) -> Result<Self> {
         kick::install_handler()?;
-        let (notifier, mut host_check) = (Notifier::new(notify), None);
+        let (notifier, mut host_check, mut tap) = (Notifier::new(notify), None, None);
         match &plan.counters {
             None => disable_kvm_pmu(vm)?,
-            Some(counters) if counters.backend == BackendKind::Kvm => {}
+            Some(counters) if counters.backend == BackendKind::Kvm => {
+                tap = Onlooker::new(plan)
+                    .map(|it| Tap::new(vm, &it))
+                    .transpose()?;
+            }
             Some(counters) => {
                 host_check = preflight::run(kvm, cpuid, counters)?;
                 if let Some(incident) = host_check.as_ref().and_then(HostCheck::incident) {
@@ -69,7 +86,18 @@ impl VmCounters {
             patches: Mutex::default(),
             notifier,
             host_check,
+            tap,
         })))
+    }
+
+    /// With KVM's own PMU, this makes each write to a counter return to user space.
+    #[doc(hidden)]
+    pub fn watch(&self) -> Result<Watch> {
+        self.count_watchers(1).map(|()| Watch(self.clone()))
+    }
+
+    fn count_watchers(&self, change: isize) -> Result<()> {
+        (self.0.tap.iter()).try_for_each(|tap| tap.count_watchers(&self.0.vm, change))
     }
 
     /// For a snapshot. Call it while every vCPU is paused.

@@ -6,7 +6,7 @@ use super::planner::clock_counters;
 use crate::registers::intel::FIXED_SLOTS;
 use crate::{
     BackendKind, Backing, CounterPlan, EventCodes, EventSelection, FreezeMode, Host, Identity,
-    Model, Plan, PlanError, Settings, SettingsError, Vendor,
+    Model, Plan, PlanError, Pmu, Settings, SettingsError, Vendor,
 };
 
 /// Why a fleet has no baseline.
@@ -130,6 +130,13 @@ impl Host {
                 counters.narrow_backend(settings)?;
                 counters.narrow_events(&settings.events)?;
                 counters.limit_general(settings.general_counters)?;
+                if counters.backend == BackendKind::Kvm {
+                    // The baseline does not say whether its other hosts have PerfMonV2.
+                    counters.fit_to_kvm(&Pmu {
+                        version: 1,
+                        ..self.pmu(None)
+                    })?;
+                }
             }
         }
         self.adopt(&plan).map_err(PlanError::BelowBaseline)
@@ -197,6 +204,15 @@ impl CounterPlan {
                 self.general.truncate(most);
                 (self.backend, self.core_type) = (BackendKind::Clock, None);
                 self.make_portable();
+                Ok(())
+            }
+            (BackendKind::Kvm, BackendKind::Perf) if self.codes == EventCodes::Portable => Err(
+                widens("vpmc.backend", BackendKind::Kvm, "only the portable events"),
+            ),
+            (BackendKind::Kvm, BackendKind::Perf) => {
+                self.backend = BackendKind::Kvm;
+                self.fixed.truncate(FIXED_SLOTS);
+                self.fit_registers(false);
                 Ok(())
             }
             (wanted, has) => Err(widens(

@@ -76,6 +76,22 @@ fn settings_narrow_a_baseline_and_never_widen_it() {
 }
 
 #[test]
+fn kvms_own_pmu_keeps_within_a_baseline() {
+    let kvm = settings("backend=kvm freezeMode=guest");
+    let on_either = [with_slots(ice_lake()), with_slots(ice_lake())];
+    for (hosts, general) in [([zen_4(), holding(zen_4(), 1, &[])], 4), (on_either, 8)] {
+        let baseline = Plan::baseline(&hosts).unwrap();
+        let plan = hosts[0].plan_within(&baseline, Some(&kvm)).unwrap();
+        assert!(plan.validate().is_ok() && hosts[1].check(&plan).is_compatible());
+        let counters = plan.counters.unwrap();
+        assert_eq!(
+            (counters.backend, counters.general.len()),
+            (BackendKind::Kvm, general)
+        );
+    }
+}
+
+#[test]
 fn a_host_below_the_baseline_is_refused() {
     let baseline = Plan::baseline(&[zen_2()]).unwrap();
     let error = holding(zen_2(), 1, &[])

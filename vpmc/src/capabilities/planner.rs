@@ -226,7 +226,7 @@ impl CounterPlan {
     }
 
     /// KVM emulates nothing that the host's processor lacks.
-    fn fit_to_kvm(&mut self, pmu: &Pmu) -> Result<(), SettingsError> {
+    pub(super) fn fit_to_kvm(&mut self, pmu: &Pmu) -> Result<(), SettingsError> {
         let refuse = |problem: &str| {
             Err(SettingsError::new(
                 "vpmc.backend",
@@ -246,6 +246,10 @@ impl CounterPlan {
             .any(|backing| *backing != Backing::Hardware)
         {
             return refuse("needs three fixed counters, and the host holds or lacks one");
+        }
+        // A task switch then needs fewer exits, and with the mediated PMU so does a sample.
+        if self.registers == Registers::Amd(AmdInterface::Core) && pmu.version >= 2 {
+            self.registers = Registers::Amd(AmdInterface::PerfMonV2);
         }
         if self.registers == Registers::Amd(AmdInterface::PerfMonV2) && pmu.version < 2 {
             return match self.general.len() {

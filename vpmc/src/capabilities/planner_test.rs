@@ -97,6 +97,12 @@ fn amd_guests_get_the_interface_with_the_fewest_exits() {
         (zen_2(), "numGenCtrs=4", AmdInterface::Legacy, 4),
         (zen_4(), kvm, AmdInterface::PerfMonV2, 5),
         (zen_2(), kvm, AmdInterface::Legacy, 4),
+        (
+            zen_4(),
+            "backend=kvm freezeMode=guest",
+            AmdInterface::PerfMonV2,
+            6,
+        ),
     ] {
         let counters = counters(&host, assignments);
         assert_eq!(
@@ -162,11 +168,6 @@ fn what_cannot_be_backed_is_refused() {
             haswell(),
             "backend=kvm freezeMode=guest model=intel",
             "host's identity",
-        ),
-        (
-            haswell(),
-            "backend=kvm freezeMode=guest events=cycles",
-            "cannot narrow events",
         ),
         (alder_lake(), "backend=kvm freezeMode=guest", "hybrid CPU"),
         (

@@ -239,11 +239,12 @@ impl Host {
         let in_kvm = counters.is_some_and(|counters| counters.backend == BackendKind::Kvm);
         let in_guest_mode =
             counters.is_some_and(|counters| counters.freeze_mode == FreezeMode::Guest);
+        let has_same_events = counters.is_some_and(|it| self.offer_like(it).codes == it.codes);
         let has_baseline =
             self.can_join_baseline() && !(in_guest_mode && self.pmu(None).general == 0);
         for mismatch in verdict.counters.iter_mut().chain(&mut verdict.cpu) {
             mismatch.remedy = mismatch.remedy.filter(|remedy| match remedy {
-                Remedy::Baseline => has_baseline && !in_kvm,
+                Remedy::Baseline => has_baseline && (!in_kvm || has_same_events),
                 Remedy::Model(_) => !in_kvm,
                 Remedy::Backend(BackendKind::Clock) => !in_guest_mode,
                 _ => true,

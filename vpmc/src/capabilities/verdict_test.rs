@@ -195,7 +195,8 @@ fn a_running_vm_is_told_of_a_baseline_only_if_the_target_can_join_one() {
     for (target, assignments, helps) in [
         (haswell(), "", true),
         (haswell(), "freezeMode=guest", true),
-        (haswell(), KVM, false),
+        (haswell(), KVM, true),
+        (ice_lake(), KVM, false),
         (cloud(), "", true),
         (cloud(), "freezeMode=guest", false),
         (core_2(), "", false),

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::VirtualPmu;
 use super::counter::Program;
-use crate::decode::CounterId;
+use crate::decode::{CounterId, Layout};
 use crate::policy::Rings;
+use crate::translate::Translator;
 
 /// The settings that one counter remembers.
 const MOST_REMEMBERED: usize = 32;
@@ -84,48 +85,60 @@ impl VirtualPmu {
     /// Describes the counters as of the last [`wake`](Self::wake) or access, and changes nothing.
     #[doc(hidden)]
     pub fn inspect(&self) -> Inspection {
-        let mut uses = Vec::<CounterUse>::new();
-        for id in self.layout.counters() {
-            let (counter, first) = (&self.counters[id.0], uses.len());
-            let Tally {
-                events,
-                latest,
-                earlier,
-                ..
-            } = &counter.tally;
-            let latest = latest.map(|program| (program, *events));
-            for &(program, total) in latest.iter().chain(earlier) {
-                let (name, event) = self.spell(id, program);
-                let is_on = counter.program() == Some(program);
+        let counters = (self.counters.iter()).map(|it| (&it.tally, it.program(), it.is_counting()));
+        Inspection::of(&self.layout, &self.events, counters, self.host.losses)
+    }
+}
+
+impl Inspection {
+    /// Each counter comes with its present program, and whether that is counting.
+    pub(super) fn of<'a>(
+        layout: &Layout,
+        events: &Translator,
+        counters: impl Iterator<Item = (&'a Tally, Option<Program>, bool)>,
+        losses: u64,
+    ) -> Self {
+        let (mut uses, mut forgotten) = (Vec::<CounterUse>::new(), 0);
+        for (id, (tally, present, is_counting)) in layout.counters().zip(counters) {
+            let (first, latest) = (uses.len(), tally.latest.map(|it| (it, tally.events)));
+            forgotten += tally.forgotten;
+            for &(program, total) in latest.iter().chain(&tally.earlier) {
+                let (counter, event) = Self::spell(layout, events, id, program);
+                let is_on = present == Some(program);
                 // Settings that differ only in their interrupt bit are one to the user.
                 match uses[first..].iter_mut().find(|it| it.event == event) {
                     Some(same) => same.total = same.total.wrapping_add(total),
                     None => uses.push(CounterUse {
-                        counter: name,
+                        counter,
                         event,
                         is_on,
-                        is_counting: is_on && counter.is_counting(),
+                        is_counting: is_on && is_counting,
                         total,
                     }),
                 }
             }
         }
-        Inspection {
+        Self {
             uses,
-            losses: self.host.losses,
-            forgotten: self.counters.iter().map(|it| it.tally.forgotten).sum(),
+            losses,
+            forgotten,
         }
     }
 
     /// The names of a counter and of its event.
-    fn spell(&self, id: CounterId, program: Program) -> (String, String) {
+    fn spell(
+        layout: &Layout,
+        events: &Translator,
+        id: CounterId,
+        program: Program,
+    ) -> (String, String) {
         let Program {
             code,
             selector,
             rings,
             ..
         } = program;
-        let (counter, event) = match (self.layout.fixed_number(id), self.events.portable(code)) {
+        let (counter, event) = match (layout.fixed_number(id), events.portable(code)) {
             (Some(number), _) => (format!("fixed{number}"), FIXED_EVENTS[number].into()),
             (None, Some(event)) => (format!("pmc{}", id.0), event.to_string()),
             (None, None) if selector == 0 => (format!("pmc{}", id.0), format!("r{code:04x}")),

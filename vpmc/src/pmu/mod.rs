@@ -13,6 +13,7 @@ mod inspect;
 mod interrupt;
 mod metrics;
 mod msr;
+mod onlooker;
 mod perf_capabilities;
 mod state;
 mod topdown;
@@ -43,6 +44,7 @@ pub use inspect::{CounterUse, Inspection};
 use interrupt::InterruptLine;
 pub use msr::COUNTER_MSRS;
 use msr::Msr;
+pub use onlooker::{CounterMsrs, EventFilter, Onlooker};
 pub use state::SavedCounters;
 
 use crate::backend::{Backend, ThreadBackend};

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use nix::time::{ClockId, clock_gettime};
 use vm_memory::{GuestMemory, GuestMemoryRegion};
 use vpmc::CounterPlan;
-use vpmc_kvm::{AddressSpace, TopTable};
+use vpmc_kvm::{AddressSpace, TopTable, VmCounters, Watch};
 
 use super::accounting::Accounting;
 use super::kvm_statistics::KvmStatistics;
@@ -31,6 +31,7 @@ use crate::profiler::protocol::{
 pub struct Agent {
     pub about: About,
     vcpus: VcpuHandles,
+    counters: VmCounters,
     ram: GuestRam,
     exit: ExitHandle,
     restarts: Restarts,
@@ -51,6 +52,7 @@ impl Agent {
                 memory: memory.collect(),
             },
             vcpus: machine.vcpus(),
+            counters: machine.counters().clone(),
             exit: machine.exit_handle().clone(),
             restarts: machine.restarts(),
             ram,
@@ -66,6 +68,7 @@ impl Agent {
             began: Instant::now(),
             restarts: self.restarts.so_far(),
             statistics: None,
+            watch: None,
             kernel_space: None,
             tables: None,
             queue: Queue::default(),
@@ -102,6 +105,7 @@ struct Session<'a> {
     restarts: u64,
     /// For each vCPU.
     statistics: Option<Arc<[KvmStatistics]>>,
+    watch: Option<Watch>,
     kernel_space: Option<TopTable>,
     tables: Option<Tables>,
     queue: Queue,
@@ -188,6 +192,9 @@ impl Session<'_> {
     }
 
     fn vcpu_totals(&mut self) -> Result<Vec<VcpuTotals>> {
+        if self.watch.is_none() {
+            self.watch = Some(self.agent.counters.watch()?);
+        }
         let vcpus = &self.agent.vcpus;
         let statistics = Arc::clone(match &self.statistics {
             Some(open) => open,
@@ -205,7 +212,7 @@ impl Session<'_> {
                     signals: exits.signals,
                 },
                 overflow_interrupts: vcpu.counters.overflow_interrupts(),
-                counters: vcpu.counters.pmu().map(|pmu| pmu.inspect()),
+                counters: vcpu.counters.inspect(vcpu.fd),
             })
         })
     }

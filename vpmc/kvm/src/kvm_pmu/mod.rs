@@ -1,0 +1,140 @@
+//! One vCPU's counters, when the plan leaves them to KVM's own PMU.
+
+mod overflows;
+mod registers;
+mod stalls;
+mod tap;
+
+use std::sync::Arc;
+
+use kvm_ioctls::VcpuFd;
+use vpmc::registers::intel;
+use vpmc::{Inspection, Onlooker, Vendor};
+
+use registers::Registers;
+pub use registers::SavedKvmCounters;
+use stalls::StallWatch;
+pub use tap::Tap;
+
+use crate::Notice;
+use crate::emulated::answer_msr_exit;
+use crate::error::{Error, Result};
+use crate::kick::KickFlag;
+use crate::vm::{Shared, one_msr};
+
+/// What to tell a user who asks for strictness with KVM's own PMU.
+pub const KVM_PMU_LIMITS: &str = "\
+with vpmc.backend=kvm, vpmc.strict can notice only a counter of cycles, instructions or branches \
+that stands still for 0.3 s of a vCPU's running time. KVM reports no shorter loss, no other event's, \
+and no throttling, and a very short sampling period can leave a Linux guest's count 2^48 too high; \
+vpmc.backend=perf reports or prevents them all";
+
+pub struct KvmPmu {
+    id: u8,
+    shared: Arc<Shared>,
+    onlooker: Onlooker,
+    registers: Registers,
+    /// All that the tap can pass to us.
+    followed: Vec<u32>,
+    stalls: StallWatch,
+}
+
+impl KvmPmu {
+    /// Call this on the vCPU's own thread, once the vCPU has its CPUID.
+    pub fn new(shared: Arc<Shared>, onlooker: Onlooker, vcpu: &VcpuFd, id: u8) -> Result<Self> {
+        let vendor = shared.plan.identity.vendor;
+        let capabilities = one_msr(
+            intel::PERF_CAPABILITIES,
+            intel::CAPABILITY_FULL_WIDTH_WRITES,
+        );
+        if vendor == Vendor::Intel && vcpu.set_msrs(&capabilities)? != 1 {
+            return Err(Error::NoFullWidthWrites);
+        }
+        Ok(Self {
+            id,
+            shared,
+            registers: Registers::of(&onlooker),
+            followed: onlooker.followed_msrs(true),
+            onlooker,
+            stalls: StallWatch::new(vendor)?,
+        })
+    }
+
+    pub fn follows(&self, msr: u32) -> bool {
+        self.shared.tap.as_ref().is_some_and(Tap::has_been_used) && self.followed.contains(&msr)
+    }
+
+    /// Completes a write that the tap has passed to us.
+    #[inline(never)]
+    pub fn write_msr(&mut self, vcpu: &mut VcpuFd, msr: u32, value: u64) {
+        let is_watched = self.shared.tap.as_ref().is_some_and(Tap::is_watched);
+        let read = is_watched.then_some(|msr| read(vcpu, msr));
+        let pass_on = |value| vcpu.set_msrs(&one_msr(msr, value)) == Ok(1);
+        let is_accepted = self.onlooker.write(msr, value, read, pass_on);
+        answer_msr_exit(vcpu, is_accepted.then_some(value));
+        self.pass_incidents_on();
+    }
+
+    /// Call this whenever a signal has brought the vCPU out of the guest.
+    #[inline(never)]
+    pub fn look_for_stalls(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        if self
+            .stalls
+            .finds_one(vcpu, &self.registers, self.onlooker.filter())?
+        {
+            self.shared.notifier.tell_once(Notice::KvmCounterStalled);
+        }
+        Ok(())
+    }
+
+    pub fn collect_overflows(&self, vcpu: &VcpuFd, kick: &mut KickFlag) -> Result<()> {
+        match self
+            .registers
+            .read_controls(vcpu)?
+            .iter()
+            .any(|it| it.interrupts())
+        {
+            true => overflows::collect(vcpu, kick),
+            false => Ok(()),
+        }
+    }
+
+    pub fn save(&self, vcpu: &VcpuFd) -> Result<SavedKvmCounters> {
+        self.registers.save(vcpu)
+    }
+
+    pub fn restore(&mut self, vcpu: &VcpuFd, saved: &SavedKvmCounters) -> Result<()> {
+        self.registers.restore(vcpu, saved)?;
+        self.start_afresh(vcpu);
+        Ok(())
+    }
+
+    pub fn reset(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        self.registers.reset(vcpu)?;
+        self.start_afresh(vcpu);
+        Ok(())
+    }
+
+    pub fn inspect(&mut self, vcpu: &VcpuFd) -> Inspection {
+        self.onlooker.inspect(|msr| read(vcpu, msr))
+    }
+
+    fn start_afresh(&mut self, vcpu: &VcpuFd) {
+        self.stalls.forget();
+        self.onlooker.start_afresh(|msr| read(vcpu, msr));
+        self.pass_incidents_on();
+    }
+
+    fn pass_incidents_on(&mut self) {
+        while let Some(incident) = self.onlooker.take_incident() {
+            self.shared.notifier.pass_on(self.id, incident);
+        }
+    }
+}
+
+/// For a total that is only shown. A register that the vCPU lacks reads as zero.
+fn read(vcpu: &VcpuFd, msr: u32) -> u64 {
+    let mut list = one_msr(msr, 0);
+    _ = vcpu.get_msrs(&mut list);
+    list.as_slice()[0].data
+}
