@@ -1,5 +1,6 @@
 //! How a guest learns of its counters.
 
+use crate::plan::INTEL_VERSION;
 use crate::policy::{self, Rings};
 use crate::translate::Translator;
 use crate::{AmdInterface, Backing, CounterPlan, Identity, Plan, PortableEvent, Registers};
@@ -10,6 +11,9 @@ const EXTENSIONS_LEAF: u32 = 0x23;
 const AMD_LEAF: u32 = 0x8000_0022;
 /// Leaf 1, ECX: IA32_PERF_CAPABILITIES exists.
 const PDCM: u32 = 1 << 15;
+/// Leaf 1, ECX and EDX: the debug store, in which PEBS puts its records.
+const DTES64: u32 = 1 << 2;
+const DEBUG_STORE: u32 = 1 << 21;
 /// Leaf 7, EDX.
 const HYBRID: u32 = 1 << 15;
 /// Leaf 7, subleaf 1, EAX.
@@ -50,6 +54,7 @@ impl Plan {
         let core_counters = ((0x8000_0001, 0), [0, 0, PERFCTR_CORE, 0]);
         match plan.registers {
             Registers::Intel { version, .. } => intel_leaves(self.identity, plan, version),
+            Registers::IntelWithRecords { .. } => intel_leaves(self.identity, plan, INTEL_VERSION),
             Registers::Amd(AmdInterface::Legacy) => Vec::new(),
             Registers::Amd(AmdInterface::Core) => vec![core_counters],
             Registers::Amd(AmdInterface::PerfMonV2) => vec![
@@ -69,8 +74,12 @@ fn intel_leaves(
     version: u8,
 ) -> Vec<((u32, u32), [u32; 4])> {
     let design = plan.design(identity);
+    let features = match plan.registers.pebs() {
+        0 => [0, 0, PDCM, 0],
+        _ => [0, 0, PDCM | DTES64, DEBUG_STORE],
+    };
     let mut leaves = vec![
-        ((1, 0), [0, 0, PDCM, 0]),
+        ((1, 0), features),
         ((INTEL_LEAF, 0), intel_leaf(identity, plan, version)),
     ];
     if let Some(native_model) = design.native_model {

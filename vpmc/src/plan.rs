@@ -4,13 +4,13 @@ use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use crate::capabilities::{CoreDesign, core_design};
-use crate::registers::intel::FIXED_SLOTS;
+use crate::registers::intel::{CAPABILITY_LBR_FORMAT, CAPABILITY_PEBS, FIXED_SLOTS};
 use crate::{BackendKind, EventSelection, Features, FreezeMode, Identity, Unavailable, Vendor};
 
 /// Bits in every counter that a guest gets. Host perf counts in 64 bits, whatever the hardware has.
 pub(crate) const WIDTH: u8 = 48;
 /// The first version with global registers, which is all that a guest without top-down uses.
-const INTEL_VERSION: u8 = 2;
+pub(crate) const INTEL_VERSION: u8 = 2;
 /// The version of the processors that have top-down metrics. Version 6 moves the registers.
 const INTEL_TOPDOWN_VERSION: u8 = 5;
 pub(crate) const MAX_GENERAL: u8 = 8;
@@ -45,6 +45,11 @@ pub enum Registers {
     },
     /// AMD's core counters.
     Amd(AmdInterface),
+    /// Intel's version 2 with full-width writes, and with PEBS or the LBR. Only KVM's own PMU has it.
+    IntelWithRecords {
+        /// Their bits in IA32_PERF_CAPABILITIES.
+        formats: u16,
+    },
 }
 
 /// What stands behind one of the guest's counters.
@@ -167,8 +172,39 @@ impl Registers {
 
     pub(crate) fn vendor(self) -> Vendor {
         match self {
-            Self::Intel { .. } => Vendor::Intel,
+            Self::Intel { .. } | Self::IntelWithRecords { .. } => Vendor::Intel,
             Self::Amd(_) => Vendor::Amd,
+        }
+    }
+
+    /// The bits of IA32_PERF_CAPABILITIES that describe the guest's PEBS. Zero if it has none.
+    pub fn pebs(self) -> u16 {
+        self.formats() & CAPABILITY_PEBS
+    }
+
+    /// The format of the guest's last branch records. Zero if it has none.
+    pub fn lbr(self) -> u16 {
+        self.formats() & CAPABILITY_LBR_FORMAT
+    }
+
+    fn formats(self) -> u16 {
+        match self {
+            Self::IntelWithRecords { formats } => formats,
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn with_records(self, formats: u16) -> Self {
+        match formats & (CAPABILITY_PEBS | CAPABILITY_LBR_FORMAT) {
+            formats @ 1.. if self.vendor() == Vendor::Intel => Self::IntelWithRecords { formats },
+            _ => self,
+        }
+    }
+
+    pub(crate) fn without_records(self) -> Self {
+        match self {
+            Self::IntelWithRecords { .. } => Self::of(Vendor::Intel, 0, 0, false),
+            _ => self,
         }
     }
 
@@ -221,7 +257,9 @@ impl CounterPlan {
             Vendor::Amd => 0,
         };
         let offcore = self.registers.has_offcore_response();
-        let registers_fit = self.registers == Registers::of(vendor, general, fixed, offcore)
+        let formats = self.registers.formats() * u16::from(self.backend == BackendKind::Kvm);
+        let registers_fit = self.registers
+            == Registers::of(vendor, general, fixed, offcore).with_records(formats)
             || (vendor, self.registers) == (Vendor::Amd, Registers::Amd(AmdInterface::PerfMonV2));
         let all = |backing| {
             self.general

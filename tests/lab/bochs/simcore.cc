@@ -5,6 +5,7 @@
 #include "cpuid.h"
 #include "decoder/ia_opcodes.h"
 #include "simcore.h"
+#include "simrecords.h"
 
 #include <string>
 
@@ -91,6 +92,8 @@ void simcore_init()
   for (const SimModel &model : MODELS)
     if (model.name == std::string(getenv("SIMPMU_MODEL"))) simmodel = model;
   if (getenv("SIMPMU_ABSENT")) simmodel.version = simmodel.general = simmodel.fixed = simmodel.metrics = 0;
+  simrecords.has_pebs = getenv("SIMPMU_PRECISE") && simmodel.metrics;
+  simrecords.has_lbr = getenv("SIMPMU_PRECISE") && simmodel.version == 4;
   for (unsigned opcode = 0; opcode < BX_IA_LAST; opcode++)
     for (unsigned registers_only : {0, 1})
       simpmu_kind[opcode][registers_only] = kind_of(get_bx_opcode_name(opcode), !registers_only);
@@ -110,6 +113,7 @@ Bit64u simcore_events(Bit64u select, const SimMix mix)
   Bit64u total;
 
   if (event == 0xc0 && invert && cmask == 16) return cycles;
+  if ((select & 0xffff) == 0x83d0) return mix[SIMPMU_MEMORY];
   switch (event) {
     case 0x00: total = 0; break;
     case 0x3c: total = umask == 0 ? cycles : instructions; break;
@@ -130,7 +134,7 @@ Bit64u simcore_metric(unsigned byte, const SimMix mix)
   return parts * simmodel.slots_per_cycle;
 }
 
-// Also hides the debug store and power management, and says that the clock runs at 1 GHz.
+// Also hides power management and any unused debug store, and says that the clock runs at 1 GHz.
 void simpmu_cpuid(Bit32u function, Bit32u subfunction, cpuid_function_t *leaf)
 {
   if (simmodel.hybrid_signature) describe_hybrid(function, subfunction, leaf);
@@ -138,6 +142,10 @@ void simpmu_cpuid(Bit32u function, Bit32u subfunction, cpuid_function_t *leaf)
     case 1:
       leaf->ecx &= ~(BX_CPUID_STD1_ECX_DTES64 | BX_CPUID_STD1_ECX_DS_CPL | BX_CPUID_STD1_ECX_EST);
       leaf->edx &= ~(BX_CPUID_STD1_EDX_DEBUG_STORE | BX_CPUID_STD1_EDX_ACPI | BX_CPUID_STD1_EDX_THERMAL_MONITOR);
+      if (simrecords.has_pebs) {
+        leaf->ecx |= BX_CPUID_STD1_ECX_DTES64;
+        leaf->edx |= BX_CPUID_STD1_EDX_DEBUG_STORE;
+      }
       break;
     case 6: *leaf = {4, 0, 0, 0}; break;
     case 0xa: describe_counters(leaf); break;

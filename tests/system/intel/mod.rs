@@ -4,6 +4,7 @@ mod counting;
 mod hybrids;
 mod identity;
 mod migration;
+mod records;
 mod shares;
 mod silicon;
 

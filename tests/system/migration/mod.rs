@@ -52,7 +52,7 @@ pub fn session(name: &str) -> Session {
     session_on(name, "")
 }
 
-fn session_on(name: &str, host: &str) -> Session {
+pub fn session_on(name: &str, host: &str) -> Session {
     let mut session = Session::in_lab(name, &format!("--exact {host}"));
     session.compile("meddle", "-O2 -static tests/system/migration/meddle.c");
     session.step(

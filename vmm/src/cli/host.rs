@@ -69,10 +69,7 @@ fn report(profile: &Profile) -> String {
         ));
         rows.push(("Free", counted(pmu.free_general, free_fixed)));
     }
-    rows.extend(
-        kvm.pmu
-            .map(|it| ("KVM's own PMU", it.describe(cpu.identity.vendor))),
-    );
+    rows.extend(kvm.pmu.map(|it| ("KVM's own PMU", it.describe(cpu))));
     rows.push(("Perf permission", perf.to_string()));
     let mut problems = profile.problems();
     match cpu.plan(Some(&Settings::default())) {

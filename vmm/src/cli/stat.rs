@@ -225,7 +225,9 @@ fn counters(vcpus: &[Vcpu], backend: BackendKind, rate: &dyn Fn(u64) -> String) 
         ));
     }
     let note = match vcpus.iter().any(|vcpu| vcpu.forgotten_settings > 0) {
-        true => "\nA counter has had too many settings to follow, so rates may be too low.",
+        true => {
+            "\nA counter has had too many settings to follow, or uses PEBS, so rates may be too low."
+        }
         false => "",
     };
     figures(4, rows) + note

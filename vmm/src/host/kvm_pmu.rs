@@ -1,6 +1,7 @@
 //! Which kind of PMU this host's KVM gives a VM with `vpmc.backend=kvm`.
 
 use serde::{Deserialize, Serialize};
+use vpmc::registers::intel::{CAPABILITY_LBR_FORMAT, CAPABILITY_PEBS};
 use vpmc::{Host, Vendor};
 
 use super::System;
@@ -35,13 +36,22 @@ impl KvmPmu {
         }
     }
 
-    pub fn describe(self, vendor: Vendor) -> String {
-        let (module, _) = module_and_least_version(vendor);
+    pub fn describe(self, host: &Host) -> String {
+        let (module, _) = module_and_least_version(host.identity.vendor);
+        let has = |bits| host.pmus.iter().any(|pmu| pmu.kvm_records & bits != 0);
+        let records = match (has(CAPABILITY_PEBS), has(CAPABILITY_LBR_FORMAT)) {
+            (true, true) => ", with PEBS and LBR",
+            (true, false) => ", with PEBS",
+            (false, true) => ", with LBR",
+            (false, false) => "",
+        };
         match self {
             Self::Off => "off (kvm.enable_pmu is N)".into(),
-            Self::Emulated => "emulated; this kernel or CPU has no mediated PMU".into(),
+            Self::Emulated => format!("emulated{records}; this kernel or CPU has no mediated PMU"),
             Self::EmulatedByChoice => {
-                format!("emulated; for the mediated PMU, load {module} with enable_mediated_pmu=1")
+                format!(
+                    "emulated{records}; for the mediated PMU, load {module} with enable_mediated_pmu=1"
+                )
             }
             Self::Mediated => "mediated".into(),
         }

@@ -2,13 +2,16 @@
 
 use std::{fs, io};
 
+use kvm_bindings::Msrs;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
+use vpmc::registers::intel::PERF_CAPABILITIES;
 use vpmc::{Cpuid, Pmu, Vendor};
 
 use super::System;
 use crate::base::Pinned;
 use crate::hv::cpuid::Leaves;
+use crate::hv::kvm::msr_entry;
 
 pub struct Local;
 
@@ -36,6 +39,12 @@ impl System for Local {
 
     fn kvm_cpuid(&self) -> io::Result<Leaves> {
         Leaves::reported_by(&kvm_ioctls::Kvm::new()?)
+    }
+
+    fn kvm_perf_capabilities(&self) -> Option<u64> {
+        let mut list = Msrs::from_entries(&[msr_entry((PERF_CAPABILITIES, 0))]).ok()?;
+        let count = kvm_ioctls::Kvm::new().ok()?.get_msrs(&mut list).ok()?;
+        Some(list.as_slice()[..count].first()?.data)
     }
 }
 

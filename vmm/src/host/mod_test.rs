@@ -113,6 +113,10 @@ impl System for Fake {
         self.files.get(path).cloned()
     }
 
+    fn kvm_perf_capabilities(&self) -> Option<u64> {
+        None
+    }
+
     fn kvm_cpuid(&self) -> io::Result<crate::hv::cpuid::Leaves> {
         let mut leaves = [0, 1, 7, 0xA].map(|leaf| ((leaf, 0), self.leaf(0, leaf)));
         leaves[2].1[1] &= !self.kvm_withholds?;

@@ -25,6 +25,8 @@ pub trait System {
     fn read(&self, path: &str) -> Option<String>;
     /// The leaves that KVM can show a guest.
     fn kvm_cpuid(&self) -> io::Result<Leaves>;
+    /// What KVM supports in IA32_PERF_CAPABILITIES, if it knows that register.
+    fn kvm_perf_capabilities(&self) -> Option<u64>;
 }
 
 /// How much to find out.
@@ -181,6 +183,9 @@ fn survey_kvm(system: &impl System, host: &mut Host, depth: Depth) -> Result<Kvm
             let supported = |leaf, subleaf| leaves.get(leaf, subleaf);
             let in_both = host.features.intersection(&Features::from_cpuid(supported));
             host.features = in_both.union(&known_to_the_kernel(&leaves));
+            if let ([pmu], Vendor::Intel) = (&mut host.pmus[..], host.identity.vendor) {
+                pmu.set_kvm_capabilities(system.kvm_perf_capabilities().unwrap_or(0));
+            }
             if depth == Depth::KvmCounters {
                 narrow_to_kvm_pmu(system, host, &Cpuid::capture(0, supported))?;
             }

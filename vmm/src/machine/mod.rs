@@ -23,7 +23,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use nix::sys::signal::Signal;
-use vpmc::Vendor;
+use vpmc::{Plan, Vendor};
 use vpmc_kvm::{Notice, Severity, VmCounters};
 
 use controllers::Controllers;
@@ -52,6 +52,7 @@ use crate::hv::memory::{self, GuestRam, layout};
 /// What firmware would have set: fast string operations (and, as at reset, no BTS or PEBS), and
 /// write-back memory.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 0x1801), (0x2ff, 0x806)];
+const WITH_PEBS: (u32, u64) = (0x1a0, 0x801);
 /// On AMD, also a time-stamp counter at the nominal rate. Older KVMs refuse this, and log that.
 const AMD_FIRMWARE_MSR: (u32, u64) = (0xc001_0015, 1 << 24);
 
@@ -106,7 +107,7 @@ impl Machine {
         };
         Controllers::create(&vm, shadow.is_some())?;
         let vcpus = (0..spec.vcpus)
-            .map(|index| create_vcpu(&vm, &cpuid, vendor, index, spec.vcpus))
+            .map(|index| create_vcpu(&vm, &cpuid, &spec.plan, index, spec.vcpus))
             .collect::<Result<Vec<_>>>()?;
         let power_on_state = shadow
             .map(|it| PowerOnState::of(&vm, &vcpus, it))
@@ -215,7 +216,8 @@ fn notifier(notices: Notices, exit: ExitHandle) -> impl Fn(Notice) + Send + Sync
     }
 }
 
-fn create_vcpu(vm: &VmFd, cpuid: &Leaves, vendor: Vendor, index: u8, count: u8) -> Result<VcpuFd> {
+fn create_vcpu(vm: &VmFd, cpuid: &Leaves, plan: &Plan, index: u8, count: u8) -> Result<VcpuFd> {
+    let vendor = plan.identity.vendor;
     let vcpu = match vm.create_vcpu(index.into()) {
         Err(error) if error.errno() == libc::EBUSY => bail!(
             "KVM's mediated PMU cannot be used while any perf event on the host counts guests. Stop \
@@ -229,7 +231,12 @@ fn create_vcpu(vm: &VmFd, cpuid: &Leaves, vendor: Vendor, index: u8, count: u8) 
     vcpu.set_cpuid2(&cpuid.for_vcpu(vendor, index, count).to_kvm()?)
         .context("KVM refuses the guest's CPUID")?;
     let on_amd = (vendor == Vendor::Amd).then_some(AMD_FIRMWARE_MSR);
-    for (msr, value) in FIRMWARE_MSRS.into_iter().chain(on_amd) {
+    let has_pebs = (plan.counters.as_ref()).is_some_and(|it| it.registers.pebs() != 0);
+    for (msr, value) in FIRMWARE_MSRS
+        .into_iter()
+        .chain(on_amd)
+        .chain(has_pebs.then_some(WITH_PEBS))
+    {
         kvm::set_msr(&vcpu, msr, value)?;
     }
     Ok(vcpu)

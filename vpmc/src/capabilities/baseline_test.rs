@@ -58,7 +58,7 @@ fn settings_narrow_a_baseline_and_never_widen_it() {
         (narrowed.codes, narrowed.freeze_mode),
         (EventCodes::Portable, FreezeMode::Vcpu)
     );
-    for wider in ["model=host", "model=amd", "backend=kvm freezeMode=guest"] {
+    for wider in ["model=host", "model=amd"] {
         assert!(
             within(wider)
                 .unwrap_err()

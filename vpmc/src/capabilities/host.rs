@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::cpuid::{Aspect, Cpuid, CpuidError, EAX, EBX, ECX, EDX, EXTENDED, Reader};
 use super::microarch::{self, ALDER_AND_RAPTOR_LAKE};
 use crate::backend::{ProbeError, probe_counters};
-use crate::registers::intel::FIXED_SLOTS;
+use crate::registers::intel::{
+    CAPABILITY_ADAPTIVE_PEBS, CAPABILITY_LBR_FORMAT, CAPABILITY_PEBS, CAPABILITY_PEBS_FORMAT,
+    FIXED_SLOTS,
+};
 use crate::{CoreType, Features, Identity, Invalid, Vendor};
 
 /// The counters of one kind of core.
@@ -33,6 +36,9 @@ pub struct Pmu {
     /// Whether the operating system offers the fixed counter of top-down slots, and it is free.
     #[serde(default)]
     pub free_slots: bool,
+    /// The bits of IA32_PERF_CAPABILITIES for the PEBS and the LBR that KVM's own PMU offers.
+    #[serde(default)]
+    pub kvm_records: u16,
 }
 
 /// What a host can offer its guests.
@@ -198,6 +204,15 @@ impl Pmu {
         self.free_general = general;
         self.free_fixed = [0, 1, 2].map(|number| number < fixed);
         self.free_slots = usize::from(fixed) > FIXED_SLOTS;
+    }
+
+    /// Takes the value that KVM supports in IA32_PERF_CAPABILITIES.
+    #[doc(hidden)]
+    pub fn set_kvm_capabilities(&mut self, capabilities: u64) {
+        let bits = (capabilities & 0xffff) as u16;
+        // Until KVM withdrew it, adaptive PEBS let a guest read the host's branches.
+        let has_pebs = bits & CAPABILITY_PEBS_FORMAT != 0 && bits & CAPABILITY_ADAPTIVE_PEBS == 0;
+        self.kvm_records = bits & (CAPABILITY_LBR_FORMAT | (CAPABILITY_PEBS * u16::from(has_pebs)));
     }
 
     /// The numbers of the fixed counters that a guest could use and the host holds.

@@ -118,6 +118,9 @@ impl Host {
         counters.limit_general(settings.general_counters)?;
         if backend == BackendKind::Kvm {
             counters.fit_to_kvm(&pmu)?;
+            if identity == self.identity {
+                counters.registers = counters.registers.with_records(pmu.kvm_records);
+            }
         }
         Ok(Plan {
             identity,

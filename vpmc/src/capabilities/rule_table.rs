@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::plan::min_general;
+use crate::plan::{INTEL_VERSION, min_general};
 use crate::{
     AmdInterface, BackendKind, Backing, CounterPlan, EventCodes, Mismatch, Model, Registers,
     Remedy, Rule, Vendor,
@@ -28,6 +28,8 @@ enum Value {
 enum Relation {
     Equal,
     AtLeast,
+    /// The same, unless the source lacks the thing.
+    Covers,
 }
 
 struct CounterRule {
@@ -39,8 +41,8 @@ struct CounterRule {
     remedy: fn(source: &CounterPlan, target: &CounterPlan) -> Option<Remedy>,
 }
 
-const RULES: [CounterRule; 12] = {
-    use Relation::{AtLeast, Equal};
+const RULES: [CounterRule; 14] = {
+    use Relation::{AtLeast, Covers, Equal};
     const fn rule(
         rule: Rule,
         subject: &'static str,
@@ -123,6 +125,8 @@ const RULES: [CounterRule; 12] = {
             AtLeast,
             portable_model,
         ),
+        rule(Rule::Capability, "PEBS", pebs, Covers, baseline),
+        rule(Rule::Capability, "LBR", lbr, Covers, baseline),
     ]
 };
 
@@ -136,6 +140,7 @@ impl CounterRule {
         let (needed, offered) = ((self.value)(source)?, (self.value)(target)?);
         let holds = match self.target_is {
             Relation::Equal => offered == needed,
+            Relation::Covers => offered == needed || needed == presence(false),
             Relation::AtLeast => offered >= needed,
         };
         (!holds).then(|| Mismatch {
@@ -205,6 +210,7 @@ fn width(plan: &CounterPlan) -> Option<Value> {
 fn version(plan: &CounterPlan) -> Option<Value> {
     Some(match plan.registers {
         Registers::Intel { version, .. } => Value::Number(version),
+        Registers::IntelWithRecords { .. } => Value::Number(INTEL_VERSION),
         Registers::Amd(AmdInterface::Legacy) => Value::Ranked(0, "legacy"),
         Registers::Amd(AmdInterface::Core) => Value::Ranked(1, "core"),
         Registers::Amd(AmdInterface::PerfMonV2) => Value::Ranked(2, "PerfMonV2"),
@@ -219,20 +225,35 @@ fn presence(is_present: bool) -> Value {
 }
 
 fn full_width_writes(plan: &CounterPlan) -> Option<Value> {
-    match plan.registers {
+    match plan.registers.without_records() {
         Registers::Intel {
             full_width_writes, ..
         } => Some(presence(full_width_writes)),
-        Registers::Amd(_) => None,
+        _ => None,
     }
 }
 
 fn offcore_response(plan: &CounterPlan) -> Option<Value> {
-    match plan.registers {
+    match plan.registers.without_records() {
         Registers::Intel {
             offcore_response, ..
         } => Some(presence(offcore_response)),
-        Registers::Amd(_) => None,
+        _ => None,
+    }
+}
+
+fn pebs(plan: &CounterPlan) -> Option<Value> {
+    Some(format_of(plan.registers.pebs()))
+}
+
+fn lbr(plan: &CounterPlan) -> Option<Value> {
+    Some(format_of(plan.registers.lbr()))
+}
+
+fn format_of(bits: u16) -> Value {
+    match bits {
+        0 => presence(false),
+        _ => Value::Name(format!("format {bits:#x}")),
     }
 }
 

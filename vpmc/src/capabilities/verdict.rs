@@ -104,7 +104,11 @@ impl Host {
     pub fn check(&self, plan: &Plan) -> Verdict {
         let mut verdict = Verdict::default();
         if let Some(source) = &plan.counters {
-            let target = self.offer_like(source);
+            let mut target = self.offer_like(source);
+            // KVM gives neither PEBS nor the LBR to a guest of another model.
+            if source.backend == BackendKind::Kvm && plan.identity.model == self.identity.model {
+                target.registers = target.registers.with_records(self.pmu(None).kvm_records);
+            }
             verdict
                 .counters
                 .extend(generation(plan.identity, self.identity));

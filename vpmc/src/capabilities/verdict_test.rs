@@ -155,6 +155,31 @@ fn amds_global_registers_need_the_hardware_only_under_kvms_pmu() {
 }
 
 #[test]
+fn pebs_and_the_lbr_need_the_same_format_and_model_unless_a_baseline_drops_them() {
+    let offering = |model, capabilities| {
+        let mut host = intel(model, 4);
+        host.pmus[0].set_kvm_capabilities(capabilities);
+        host
+    };
+    let (both, neither) = (offering(0x5E, 0x24c5), offering(0x5E, 0x2000));
+    assert!(both.plan(Some(&settings(KVM))).unwrap().validate().is_ok());
+    for (source, target, assignments) in [
+        (&both, &both, KVM),
+        (&neither, &both, KVM),
+        (&both, &neither, ""),
+    ] {
+        assert!(reasons(source, target, assignments).is_empty());
+    }
+    let lost = [
+        "PEBS: format 0x4c0 > absent: vpmc.baseline=FILE",
+        "LBR: format 0x5 > absent: vpmc.baseline=FILE",
+    ];
+    assert_eq!(reasons(&both, &neither, KVM), lost);
+    assert_eq!(reasons(&both, &offering(0x9E, 0x24c5), KVM), lost);
+    assert_eq!(reasons(&both, &offering(0x5E, 0x64c5), KVM), lost[..1]);
+}
+
+#[test]
 fn a_target_needs_full_width_writes_if_the_source_has_them() {
     let with = haswell()
         .plan(Some(&settings("")))

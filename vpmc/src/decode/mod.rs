@@ -45,7 +45,7 @@ impl Layout {
     pub fn of(identity: Identity, plan: &CounterPlan) -> Self {
         let design = plan.design(identity);
         Self {
-            registers: plan.registers,
+            registers: plan.registers.without_records(),
             general: plan.general.len(),
             fixed: plan.fixed.len(),
             value_mask: (1 << plan.width) - 1,
@@ -61,8 +61,8 @@ impl Layout {
     #[inline(always)]
     pub fn register(&self, msr: u32) -> Option<Register> {
         match self.registers {
-            Registers::Intel { .. } => intel::register(self, msr),
             Registers::Amd(interface) => amd::register(self, interface, msr),
+            _ => intel::register(self, msr),
         }
     }
 
@@ -71,8 +71,8 @@ impl Layout {
     pub fn write(&self, msr: u32, value: u64) -> Option<(Register, u64)> {
         let register = self.register(msr)?;
         let stored = match self.registers {
-            Registers::Intel { .. } => intel::accept(self, msr, register, value)?,
             Registers::Amd(_) => amd::accept(self, register, value),
+            _ => intel::accept(self, msr, register, value)?,
         };
         Some((register, stored))
     }
@@ -80,8 +80,8 @@ impl Layout {
     /// The counter that RDPMC reads for `operand`, or `None` for a fault.
     pub fn rdpmc_counter(&self, operand: u32) -> Option<CounterId> {
         match self.registers {
-            Registers::Intel { .. } => intel::rdpmc_counter(self, operand),
             Registers::Amd(_) => self.general_counter(operand as usize),
+            _ => intel::rdpmc_counter(self, operand),
         }
     }
 

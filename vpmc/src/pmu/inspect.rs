@@ -50,7 +50,7 @@ pub(super) struct Tally {
     pub events: u64,
     latest: Option<Program>,
     earlier: Vec<(Program, u64)>,
-    forgotten: u64,
+    pub forgotten: u64,
 }
 
 impl Tally {

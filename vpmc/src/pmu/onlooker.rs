@@ -47,6 +47,7 @@ pub struct Onlooker {
     controls: Controls,
     /// Each with the value that its tally has come to.
     tallies: Vec<(Tally, u64)>,
+    has_pebs: bool,
     incidents: IncidentLog,
 }
 
@@ -77,6 +78,7 @@ impl Onlooker {
                 ..Controls::at_power_on(counters, &layout, &events)
             },
             tallies: layout.counters().map(|_| (Tally::new(), 0)).collect(),
+            has_pebs: counters.registers.pebs() != 0,
             incidents: IncidentLog::new(),
             layout,
             events,
@@ -192,9 +194,15 @@ impl Onlooker {
 
     fn catch_up(&mut self, id: CounterId, read: impl Fn(u32) -> u64) {
         let now = read(self.msrs_of(id).value);
+        let is_precise =
+            self.has_pebs && read(intel::PEBS_ENABLE) & self.layout.global_bit(id) != 0;
         let (tally, last) = &mut self.tallies[id.0];
         let events = now.wrapping_sub(std::mem::replace(last, now)) & self.layout.value_mask;
-        tally.events = tally.events.wrapping_add(events);
+        match is_precise {
+            // The processor reloads it with no write.
+            true => tally.forgotten += 1,
+            false => tally.events = tally.events.wrapping_add(events),
+        }
     }
 
     fn note_program(&mut self, id: CounterId) {
@@ -225,7 +233,7 @@ impl Onlooker {
         let number = u32::from(fixed.unwrap_or(id.0).to_le_bytes()[0]);
         let (value, control) = match self.layout.registers {
             _ if fixed.is_some() => (intel::FIXED_CTR.start + number, intel::FIXED_CTR_CTRL),
-            Registers::Intel { .. } => (
+            Registers::Intel { .. } | Registers::IntelWithRecords { .. } => (
                 intel::A_PMC.start + number,
                 intel::PERFEVTSEL.start + number,
             ),

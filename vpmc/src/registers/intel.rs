@@ -29,6 +29,15 @@ pub const SELECT_ANY_THREAD: u64 = 1 << 21;
 /// The equality bit and the second unit mask, which CPUID leaf 0x23 announces.
 pub const SELECT_EXTENSIONS: u64 = 1 << 36 | 0xff << 40;
 
+pub const LBR_SELECT: u32 = 0x1c8;
+pub const PEBS_ENABLE: u32 = 0x3f1;
+pub const DS_AREA: u32 = 0x600;
+
+pub const CAPABILITY_LBR_FORMAT: u16 = 0x3f;
+/// Its format, and whether it is a trap and saves the registers.
+pub const CAPABILITY_PEBS: u16 = 0xfc0;
+pub const CAPABILITY_PEBS_FORMAT: u16 = 0xf00;
+pub const CAPABILITY_ADAPTIVE_PEBS: u16 = 1 << 14;
 pub const CAPABILITY_FULL_WIDTH_WRITES: u64 = 1 << 13;
 pub const CAPABILITY_METRICS: u64 = 1 << 15;
 

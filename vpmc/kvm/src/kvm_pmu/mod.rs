@@ -8,11 +8,11 @@ mod tap;
 use std::sync::Arc;
 
 use kvm_ioctls::VcpuFd;
-use vpmc::registers::intel;
+use vpmc::registers::{intel, select};
 use vpmc::{Inspection, Onlooker, Vendor};
 
-use registers::Registers;
 pub use registers::SavedKvmCounters;
+use registers::{Control, Registers};
 use stalls::StallWatch;
 pub use tap::Tap;
 
@@ -43,17 +43,26 @@ impl KvmPmu {
     /// Call this on the vCPU's own thread, once the vCPU has its CPUID.
     pub fn new(shared: Arc<Shared>, onlooker: Onlooker, vcpu: &VcpuFd, id: u8) -> Result<Self> {
         let vendor = shared.plan.identity.vendor;
-        let capabilities = one_msr(
-            intel::PERF_CAPABILITIES,
-            intel::CAPABILITY_FULL_WIDTH_WRITES,
-        );
+        let registers = shared.plan.counters.as_ref().map(|it| it.registers);
+        let (pebs, lbr) = registers.map_or((0, 0), |it| (it.pebs(), it.lbr()));
+        let capabilities = intel::CAPABILITY_FULL_WIDTH_WRITES | u64::from(pebs | lbr);
+        let capabilities = one_msr(intel::PERF_CAPABILITIES, capabilities);
+        // IA32_DEBUGCTL, which switches the LBR on, is the VMM's to save. The records are lost.
+        let of_records = [
+            (intel::DS_AREA, pebs),
+            (intel::PEBS_ENABLE, pebs),
+            (intel::LBR_SELECT, lbr),
+        ];
+        let of_records = of_records
+            .into_iter()
+            .filter_map(|(msr, format)| (format != 0).then_some(msr));
         if vendor == Vendor::Intel && vcpu.set_msrs(&capabilities)? != 1 {
             return Err(Error::NoFullWidthWrites);
         }
         Ok(Self {
             id,
             shared,
-            registers: Registers::of(&onlooker),
+            registers: Registers::of(&onlooker, of_records),
             followed: onlooker.followed_msrs(true),
             onlooker,
             stalls: StallWatch::new(vendor)?,
@@ -88,12 +97,9 @@ impl KvmPmu {
     }
 
     pub fn collect_overflows(&self, vcpu: &VcpuFd, kick: &mut KickFlag) -> Result<()> {
-        match self
-            .registers
-            .read_controls(vcpu)?
-            .iter()
-            .any(|it| it.interrupts())
-        {
+        // PEBS interrupts without the counter's own interrupt bit.
+        let is_used = |it: &Control| it.select & (select::USR | select::OS) != 0;
+        match self.registers.read_controls(vcpu)?.iter().any(is_used) {
             true => overflows::collect(vcpu, kick),
             false => Ok(()),
         }

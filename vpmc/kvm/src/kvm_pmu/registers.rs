@@ -32,17 +32,17 @@ pub struct Control {
     pub is_globally_enabled: bool,
 }
 
-impl Control {
-    pub fn interrupts(&self) -> bool {
-        self.select & select::INTERRUPT != 0
-    }
-}
-
 impl Registers {
-    pub fn of(onlooker: &Onlooker) -> Self {
+    pub fn of(onlooker: &Onlooker, others: impl Iterator<Item = u32>) -> Self {
         let counters = onlooker.counters();
         let (status, global_control) = onlooker.global_msrs().map(Into::into).unzip();
-        let mut all = Vec::from_iter(counters.iter().map(|it| it.value).chain(status));
+        let mut all = Vec::from_iter(
+            counters
+                .iter()
+                .map(|it| it.value)
+                .chain(status)
+                .chain(others),
+        );
         all.extend(counters.iter().map(|it| it.control).chain(global_control));
         all.dedup();
         Self {
@@ -115,7 +115,6 @@ fn select_for_fixed(control: u64, number: usize) -> u64 {
     let bits = [
         (intel::FIXED_OS, select::OS),
         (intel::FIXED_USR, select::USR),
-        (intel::FIXED_INTERRUPT, select::INTERRUPT),
     ];
     let set = bits.into_iter().filter(|(bit, _)| field & bit != 0);
     set.fold(select::ENABLE, |all, (_, bit)| all | bit)
