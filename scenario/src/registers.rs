@@ -129,13 +129,15 @@ impl RegisterMap {
         const INTEL_CODES: [u64; 4] = [0xc0, 0xc4, 0x3c, 0xc5];
         const AMD_CODES: [u64; 4] = [0xc0, 0xc2, 0x76, 0xc3];
         let (select, value, stride, codes) = match registers {
-            Registers::Intel { .. } => (0x186, 0x4c1, 1, INTEL_CODES),
+            Registers::Intel { .. } | Registers::IntelWithRecords { .. } => {
+                (0x186, 0x4c1, 1, INTEL_CODES)
+            }
             Registers::Amd(AmdInterface::Legacy) => (0xc001_0000, 0xc001_0004, 1, AMD_CODES),
             Registers::Amd(_) => (0xc001_0200, 0xc001_0201, 2, AMD_CODES),
             _ => return None,
         };
         let global = match registers {
-            Registers::Intel { .. } => Some(INTEL_GLOBAL),
+            Registers::Intel { .. } | Registers::IntelWithRecords { .. } => Some(INTEL_GLOBAL),
             Registers::Amd(AmdInterface::PerfMonV2) => Some(AMD_GLOBAL),
             _ => None,
         };
@@ -182,6 +184,13 @@ impl RegisterMap {
     pub fn enable_all(&self, enable: bool) -> Option<String> {
         let ([control, _], all) = self.global?;
         Some(format!("wrmsr {control} {}", if enable { all } else { 0 }))
+    }
+
+    /// The command that reads the overflow status, if there is one.
+    pub fn read_status(&self) -> Option<String> {
+        // Both vendors have it just before the control register.
+        let ([control, _], _) = self.global?;
+        Some(format!("rdmsr {}", control - 1))
     }
 
     /// The command that acknowledges every overflow, if there is one.

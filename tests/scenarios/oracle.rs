@@ -41,9 +41,11 @@ enum News {
     ShareMissing,
     Throttled,
     TooFast,
+    Costly,
 }
 
-const PHRASES: [(&str, News, &str); 5] = [
+const PHRASES: [(&str, News, &str); 6] = [
+    ("counter traffic took", News::Costly, "told.costly"),
     ("has taken a hardware counter", News::Taken, "told.taken"),
     (
         "has its hardware counters back",
@@ -159,6 +161,8 @@ impl Judge<'_> {
                 }
                 News::Throttled => self.transcript.host_throttled,
                 News::TooFast => events.any(|it| (1..100_000).contains(&it.period)),
+                // It excuses no count, and `traffic.rs` of the system tests judges its figure.
+                News::Costly => true,
             };
             if !is_true {
                 return Err(("a false alarm", text.clone()));

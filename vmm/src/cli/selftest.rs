@@ -9,7 +9,7 @@ use vpmc::FreezeMode;
 
 use super::describe;
 use super::settings::Overrides;
-use crate::selftest::{self, Report, Skipped};
+use crate::selftest::{self, BackendCost, Outcome, Report, Skipped};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -91,6 +91,7 @@ fn text(report: &Report) -> String {
         ]
     });
     let mut text = super::columns(std::iter::once(heading.map(String::from)).chain(rows)) + "\n\n";
+    text += &backends(&report.backends);
 
     for Skipped { mode, reason } in &report.skipped {
         let _ = writeln!(text, "Skipped {mode} mode: {reason}.");
@@ -121,4 +122,25 @@ fn text(report: &Report) -> String {
         true => "Every check passed.",
         false => "Do not trust counts from this host. For a bug report, add --json.",
     }
+}
+
+fn backends(costs: &[BackendCost]) -> String {
+    let mut rows = vec![["Backend", "Access", "Sample"].map(String::from)];
+    let mut notes = String::new();
+    for BackendCost { backend, outcome } in costs {
+        match outcome {
+            Outcome::Measured {
+                access_ns,
+                sample_ns,
+            } => rows.push([
+                backend.to_string(),
+                format!("{access_ns} ns"),
+                format!("{sample_ns} ns"),
+            ]),
+            Outcome::Unavailable { unavailable } => {
+                let _ = writeln!(notes, "Not measured: the {backend} backend: {unavailable}.");
+            }
+        }
+    }
+    super::columns(rows) + "\n\n" + &notes
 }

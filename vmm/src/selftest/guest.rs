@@ -29,6 +29,10 @@ const BETWEEN_PAUSES: Duration = Duration::from_micros(200);
 /// The guest's labelled answers. `None` is a fault.
 pub type Answers = HashMap<String, Option<u64>>;
 
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted by signal {0}")]
+pub struct Interrupted(i32);
+
 pub struct Setup<'a> {
     pub kvm: &'a Kvm,
     pub plan: &'a Plan,
@@ -80,7 +84,7 @@ impl Setup<'_> {
 
         let trouble = match machine.run() {
             Ok(ExitReason::Exited(0)) => None,
-            Ok(ExitReason::Signalled(signal)) => bail!("interrupted by signal {signal}"),
+            Ok(ExitReason::Signalled(signal)) => bail!(Interrupted(signal)),
             Ok(reason) => Some(format!("{reason:?}")),
             Err(error) => Some(format!("{error:#}")),
         };

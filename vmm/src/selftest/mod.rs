@@ -1,5 +1,6 @@
 //! Checks this host's counters from inside a real guest, with tolerances that suit real hardware.
 
+mod backends;
 mod checks;
 mod environment;
 mod guest;
@@ -12,8 +13,9 @@ use anyhow::{Context, Result};
 use kvm_ioctls::Kvm;
 use pmcvm_scenario::registers::RegisterMap;
 use serde::Serialize;
-use vpmc::{BackendKind, FreezeMode, Plan};
+use vpmc::{BackendKind, CounterPlan, FreezeMode, Plan};
 
+pub use backends::{BackendCost, Outcome};
 use checks::compare_modes;
 use environment::environment;
 pub use guest::GUEST;
@@ -90,6 +92,16 @@ impl Check {
     }
 }
 
+fn counters_of(plan: &Plan) -> Result<&CounterPlan> {
+    (plan.counters.as_ref()).context("vpmc.enable is FALSE, so there is nothing to test")
+}
+
+fn register_map(plan: &Plan) -> Result<RegisterMap> {
+    let counters = counters_of(plan)?;
+    RegisterMap::new(counters.registers, &counters.general, &counters.fixed)
+        .context("the self-test does not know these registers")
+}
+
 /// Makes the fixed checks, and then runs the scenario of each seed. Fails only if a VM cannot be
 /// made or the user interrupts it.
 fn run(
@@ -98,10 +110,7 @@ fn run(
     host_cpus: &[usize],
     seeds: impl IntoIterator<Item = u64>,
 ) -> Result<Run> {
-    let counters =
-        (plan.counters.as_ref()).context("vpmc.enable is FALSE, so there is nothing to test")?;
-    let map = RegisterMap::new(counters.registers, &counters.general, &counters.fixed)
-        .context("the self-test does not know these registers")?;
+    let (counters, map) = (counters_of(&plan)?, register_map(&plan)?);
     let setup = Setup {
         kvm,
         plan: &plan,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use vpmc::{BackendKind, FreezeMode, Model, Settings, Vendor};
 
-use super::{Aftermath, Run};
+use super::{Aftermath, BackendCost, Run, backends};
 use crate::config::{Config, Sources};
 use crate::host::{self, Depth, Local, Profile};
 use crate::hv::kvm;
@@ -18,6 +18,7 @@ pub struct Report {
     pub passed: bool,
     pub runs: Vec<Run>,
     pub skipped: Vec<Skipped>,
+    pub backends: Vec<BackendCost>,
     /// What this backend cannot be checked for.
     pub unchecked: Vec<&'static str>,
     pub host: Profile,
@@ -91,6 +92,7 @@ pub fn test_host(mut sources: Sources, scenarios: u64) -> Result<Report> {
             .all(|check| check.passed),
         runs,
         skipped,
+        backends: backends::measure_all(&kvm, config, &settings)?,
         unchecked: Vec::from_iter(match backend {
             BackendKind::Kvm => Some("that nothing was lost, which KVM's own PMU does not report"),
             BackendKind::Clock => Some("scenarios, which need hardware counters"),

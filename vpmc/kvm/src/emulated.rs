@@ -15,6 +15,7 @@ use crate::predictor_flush::{FlushWatch, PredictorFlush};
 use crate::rdpmc::{self, Fault};
 use crate::read_window::ReadWindow;
 use crate::sync_regs::{CounterExit, SyncRegsPredictor};
+use crate::traffic::TrafficMeter;
 use crate::vm::Shared;
 use crate::{ExitCounts, KICK_SIGNAL, Notice, lock, x86};
 
@@ -40,6 +41,7 @@ pub struct EmulatedPmu<M> {
     trap_checked: Option<u64>,
     /// While there may be something to say of them.
     flushes: Option<FlushWatch>,
+    traffic: TrafficMeter,
 }
 
 impl<M: GuestMemory> EmulatedPmu<M> {
@@ -55,10 +57,12 @@ impl<M: GuestMemory> EmulatedPmu<M> {
         let backend = shared.plan.counters.as_ref().map(|plan| plan.backend);
         let flushes = backend == Some(BackendKind::Perf)
             && PredictorFlush::of_this_host() == PredictorFlush::OnReturnToUserSpace;
+        shared.notifier.vcpu_begins();
         Ok(Self {
             id,
             pmu,
             flushes: flushes.then(FlushWatch::default),
+            traffic: TrafficMeter::new(tsc_khz.get(), time_stamp()),
             interrupt: OverflowInterrupt::new(id, shared.plan.identity.vendor == Vendor::Intel),
             sync_regs: SyncRegsPredictor::new(),
             read_window: ReadWindow::new(tsc_khz.get(), time_stamp()),
@@ -99,6 +103,7 @@ impl<M: GuestMemory> EmulatedPmu<M> {
             self.trap_checked = Some(now);
             self.arm_trap(vcpu)?;
         }
+        self.traffic.note_write(now);
         self.read_window.note_write();
         let accepted = self.pmu.write_msr(msr, value) == Access::Done(());
         answer_msr_exit(vcpu, accepted.then_some(value));
@@ -180,7 +185,19 @@ impl<M: GuestMemory> EmulatedPmu<M> {
         self.interrupt.sent
     }
 
-    /// Call this now and then, and at the end.
+    /// Passes on the last notices.
+    pub fn finish(&mut self, exits: ExitCounts) {
+        self.pass_incidents_on();
+        self.check_flushes(exits);
+        // The clock backend is for hosts that have no cheaper one.
+        let plan =
+            (self.shared.plan.counters.as_ref()).filter(|it| it.backend == BackendKind::Perf);
+        let (now, interrupts) = (time_stamp(), self.interrupt.sent);
+        let traffic = plan.and_then(|it| self.traffic.judge(now, exits, interrupts, it.registers));
+        self.shared.notifier.vcpu_ends(traffic);
+    }
+
+    /// Call this now and then.
     pub fn check_flushes(&mut self, exits: ExitCounts) {
         let accesses = exits.counter_registers + exits.rdpmc_traps;
         let distorts = |watch: &mut FlushWatch| watch.finds_distortion(accesses, &self.pmu);

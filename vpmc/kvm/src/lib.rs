@@ -21,6 +21,7 @@ mod rdpmc;
 mod read_window;
 mod segment;
 mod sync_regs;
+mod traffic;
 mod vcpu;
 mod vm;
 mod x86;
@@ -37,6 +38,7 @@ pub use paging::{AddressSpace, TopTable};
 pub use patches::{Patches, TRAP_PORT, Unpatchable};
 pub use predictor_flush::PredictorFlush;
 pub use segment::load_segment;
+pub use traffic::Traffic;
 pub use vcpu::{Exit, ExitCounts, VcpuCounters};
 #[doc(hidden)]
 pub use vm::Watch;

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use vpmc::Incident;
 
-use crate::{PredictorFlush, Unpatchable, lock};
+use crate::{PredictorFlush, Traffic, Unpatchable, lock};
 
 /// Something that the user must be told. Its text says what happened and what helps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub enum Notice {
     KvmCounterStalled,
     /// The host's [`PredictorFlush`]es are a real part of what the guest counts.
     PredictorFlushes,
+    /// The counters were a real part of a vCPU's work. It comes as the last vCPU's are dropped.
+    CounterTraffic(Traffic),
 }
 
 /// What a [`Notice`] means for the guest's counts.
@@ -38,7 +40,7 @@ impl Notice {
     pub fn severity(&self) -> Severity {
         match self {
             Self::Incident(incident) if !incident.affects_results() => Severity::Recovery,
-            Self::PredictorFlushes => Severity::Caveat,
+            Self::PredictorFlushes | Self::CounterTraffic(_) => Severity::Caveat,
             _ => Severity::Loss,
         }
     }
@@ -65,6 +67,7 @@ impl fmt::Display for Notice {
                  are probably over 1% higher for it. {}",
                 PredictorFlush::REMEDY
             ),
+            Self::CounterTraffic(traffic) => traffic.fmt(f),
         }
     }
 }
@@ -75,6 +78,8 @@ pub(crate) struct Notifier {
     told: Mutex<HashSet<String>>,
     /// The vCPUs that lack a hardware counter, each with the incident that said so.
     shortages: Mutex<HashMap<u8, Incident>>,
+    /// How many vCPUs have yet to end, and the most traffic of those that have.
+    traffic: Mutex<(usize, Option<Traffic>)>,
 }
 
 impl Notifier {
@@ -83,6 +88,19 @@ impl Notifier {
             callback: Box::new(callback),
             told: Mutex::default(),
             shortages: Mutex::default(),
+            traffic: Mutex::default(),
+        }
+    }
+
+    pub fn vcpu_begins(&self) {
+        lock(&self.traffic).0 += 1;
+    }
+
+    pub fn vcpu_ends(&self, traffic: Option<Traffic>) {
+        let (running, most) = &mut *lock(&self.traffic);
+        (*running, *most) = (*running - 1, traffic.max(*most));
+        if let Some(traffic) = most.take_if(|_| *running == 0) {
+            (self.callback)(Notice::CounterTraffic(traffic));
         }
     }
 

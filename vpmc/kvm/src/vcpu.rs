@@ -265,8 +265,7 @@ impl<M: GuestMemory> VcpuCounters<M> {
 impl<M: GuestMemory> Drop for VcpuCounters<M> {
     fn drop(&mut self) {
         if let Some(emulated) = &mut self.emulated {
-            emulated.pass_incidents_on();
-            emulated.check_flushes(self.exits);
+            emulated.finish(self.exits);
         }
     }
 }
