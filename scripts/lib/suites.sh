@@ -1,6 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # common.sh sets the variables
 # Packages from other suites of Debian's archive. Source it after common.sh.
 
+loader=ld-linux-x86-64.so.2
+
 # The archive that serves this machine's own suite.
 debian_mirror() {
   # shellcheck disable=SC2016 # apt expands these itself
@@ -45,4 +47,20 @@ newest_release() {
 # needs_of FOLDER PACKAGE=VERSION: the names of the packages that it depends on.
 needs_of() {
   from_suites "$1" apt-cache depends --important "$2" | awk '$1 ~ /Depends:$/ {print $2}'
+}
+
+# unpack_program FOLDER PROGRAM PACKAGE=VERSION [PACKAGE...]: unpacks the packages into ./tree, and copies
+# the first one's PROGRAM into ./lib, with its own suite's libraries and loader.
+unpack_program() {
+  local libraries file all=$PWD/tree/usr/lib/x86_64-linux-gnu
+  say "Unpacking ${3/=/ }"
+  mapfile -t libraries < <(needs_of "$1" "$3" | grep -E '^(lib|zlib)')
+  mkdir partial lib
+  from_suites "$1" apt-get -qq download "${@:3}"
+  from_suites "$1" apt-get -qq -o "Dir::Cache::archives=$PWD" --download-only --no-install-recommends \
+    install "${libraries[@]}" >&2
+  for file in ./*.deb; do dpkg -x "$file" tree; done
+  "$all/$loader" --library-path "$all" --list "tree/usr/bin/$2" | grep -o "$all/[^ ]*" | xargs cp -t lib
+  cp "tree/usr/bin/$2" lib/
+  rm -rf ./*.deb lock partial
 }

@@ -1,36 +1,20 @@
 //! What counters cost a guest: pmcvm beside stock QEMU with KVM's own PMU, on the same guest.
-//!
-//! In the lab the cost is host instructions, from the meter. On a real host it is wall-clock time.
+
+#[path = "cost/workloads.rs"]
+mod workloads;
 
 use std::fmt::Write;
 use std::process::Command;
 use std::sync::LazyLock;
 
 use system_tests::{Guest, IN_LAB, Output, Results, Session, run};
+use workloads::{BY_TIME, FOUR, SAMPLING, SPIN, WORKLOADS, Workload, whole_cost as cost};
 
-const FOUR: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses";
-const TWO: &str = "perf stat -o /dev/null -e cycles,instructions";
-const TEN: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses,cache-references,\
-                   cache-misses,cycles:u,instructions:u,branches:u,branch-misses:u";
-const SAMPLING: &str = "perf record -q -c 1000000 -e instructions:u";
-const SPIN: &str = "spin 100000000";
-
-/// The name, the perf command, the probe's work, and the most that it may cost as a share of KVM's.
-const WORKLOADS: [(&str, &str, &str, Option<f64>); 8] = [
-    ("steady counting", FOUR, SPIN, Some(0.80)),
-    ("many exits", TWO, "cpuid 2000", Some(0.20)),
-    ("task switches", FOUR, "switch 200", Some(0.45)),
-    ("multiplexing", TEN, SPIN, Some(0.70)),
-    ("sampling", SAMPLING, SPIN, Some(1.00)),
-    (
-        "idle guest",
-        "perf stat -o /dev/null -a",
-        "sleep 1000",
-        Some(1.00),
-    ),
-    ("default perf record", "perf record -q", SPIN, Some(1.00)),
-    ("ring-3 RDPMC", "", "read 2000 instructions:u", None),
-];
+const KVM_BACKEND: &str = "--set vpmc.backend=kvm --freeze-mode guest";
+/// The most that it may cost as a share of QEMU with the same PMU.
+const KVM_BACKEND_TARGET: f64 = 1.05;
+/// In host instructions or nanoseconds. Below it, a few of the host's timers decide a share.
+const LEAST_TO_JUDGE: f64 = 1e6;
 const WITHOUT_PERF: [&str; 3] = [SPIN, "cpuid 2000", "sleep 1000"];
 /// Without perf the costs are so small that one stray timer on the host moves them by 2%.
 const ROUNDS: usize = 7;
@@ -68,67 +52,68 @@ fn mean_without_perf(guest: &Output, work: &str) -> [f64; 2] {
 }
 
 fn with_perf(guest: Guest) -> Guest {
-    WORKLOADS
-        .iter()
-        .fold(guest, |guest, (name, perf, work, _)| {
-            guest.check(name, &format!("{perf} probe count {work}"))
-        })
+    (WORKLOADS.iter()).fold(guest, |guest, workload| workload.add_to(guest))
 }
 
-fn cost(output: &Output) -> f64 {
-    match *IN_LAB {
-        true => {
-            (output.value("host_kernel.instructions") + output.value("host_user.instructions"))
-                as f64
-        }
-        false => output.value("nanoseconds") as f64,
-    }
+fn is_real_intel() -> bool {
+    let processor = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    !*IN_LAB && processor.contains("GenuineIntel")
 }
 
-fn figures(output: &Output) -> String {
-    let millions = cost(output) / 1e6;
-    match *IN_LAB {
-        true => format!(
-            "{millions:8.2} M {:7} {:7}",
-            output.value("exits"),
-            output.value("returns")
-        ),
-        false => format!("{millions:8.2} ms"),
-    }
+fn add_qemu(session: &mut Session, name: &str, script: &str) {
+    let guest = with_perf(settled(Guest::new(KERNEL)));
+    let command = session.qemu_command(name, &guest, &run(&mut Command::new(script)));
+    session.step(name, &command);
 }
 
-fn heading(title: &str) {
-    let unit = if *IN_LAB {
-        "host instructions, VM exits, returns to user space"
-    } else {
-        "wall-clock time"
+/// Prints the peer's figures, and returns its output.
+fn peer(results: &Results, name: &str) -> Output {
+    let unit = match *BY_TIME {
+        true => "added time",
+        false => "host instructions, VM exits, returns to user space",
     };
-    println!("\n{title} ({unit})");
+    let peer = results.step(name).exits(0);
+    println!("\n{name} ({unit})");
+    for workload in &WORKLOADS {
+        println!("  {:20} {}", workload.name, workload.cost(&peer).text);
+    }
+    peer
 }
 
 /// Prints one variant's figures. Returns the workloads that miss their target.
-fn compare(ours: &Output, peer: &Output) -> String {
-    let mut misses = String::new();
-    heading(&format!(
-        "{}, and then its share of KVM's own PMU",
-        ours.name
-    ));
-    for (name, _, _, target) in WORKLOADS {
-        let share = cost(&ours.check(name)) / cost(&peer.check(name));
-        println!("  {name:20} {} {share:6.2}", figures(&ours.check(name)));
-        if target.is_some_and(|target| share > target) {
-            write!(misses, "{name}: {share:.2}; ").unwrap();
-        }
+fn compare(
+    results: &Results,
+    name: &str,
+    peer: &Output,
+    target: impl Fn(&Workload) -> Option<f64>,
+) -> String {
+    let (ours, mut misses) = (results.step(name).exits(0), String::new());
+    println!("\n{name}, and then its share of {}", peer.name);
+    for workload in &WORKLOADS {
+        let (ours, peer) = (workload.cost(&ours), workload.cost(peer));
+        let share = ours.amount / peer.amount;
+        let is_clear = ours.amount.max(peer.amount) > LEAST_TO_JUDGE
+            && ours.noise + peer.noise < peer.amount / 10.0;
+        // The targets have two decimals.
+        let verdict = match target(workload) {
+            None => "",
+            Some(_) if !is_clear => "not judged: too small to measure",
+            Some(target) if share < target + 0.005 => "met",
+            Some(_) => {
+                write!(misses, "{name}, {}: {share:.2}; ", workload.name).unwrap();
+                "MISSED"
+            }
+        };
+        println!("  {:20} {} {share:6.2} {verdict}", workload.name, ours.text);
     }
     misses
 }
 
 /// KVM's own PMU, our default, ours with counters off, and with five, which on AMD means PerfMonV2.
 static MAIN: LazyLock<Results> = LazyLock::new(|| {
-    let qemu = run(&mut Command::new("tests/stock-qemu"));
     let mut session = Session::new("cost");
-    let peer = session.qemu_command("kvm", &with_perf(settled(Guest::new(KERNEL))), &qemu);
-    session.step("kvm", &peer);
+    add_qemu(&mut session, "qemu", "tests/stock-qemu");
+    session.guest("kvm-backend", &with_perf(base_guest()), KVM_BACKEND);
     session.guest(
         "off",
         &without_perf(base_guest()),
@@ -143,40 +128,60 @@ static MAIN: LazyLock<Results> = LazyLock::new(|| {
     session.run()
 });
 
-/// The targets were set for the AMD host, so this one only reports.
 #[test]
 fn intel_host_beside_its_kvms_own_pmu() {
-    let qemu = run(&mut Command::new("tests/stock-qemu"));
     let mut session = Session::in_lab("cost-intel", "--cpu sapphire-rapids");
-    let peer = session.qemu_command("kvm", &with_perf(settled(Guest::new(KERNEL))), &qemu);
-    session.step("kvm", &peer);
-    let variants = [
-        ("intel-default", ""),
-        ("intel-generic", "--set vpmc.model=generic"),
-    ];
-    for (name, flags) in variants {
-        session.guest(name, &with_perf(base_guest()), flags);
-    }
+    add_qemu(&mut session, "qemu", "tests/stock-qemu");
+    let guest = with_perf(base_guest());
+    let results = (session.guest("default", &guest, ""))
+        .guest("generic", &guest, "--set vpmc.model=generic")
+        .guest("kvm-backend", &guest, KVM_BACKEND)
+        .run();
+
+    println!("\nSapphire Rapids in the lab");
+    let peer = peer(&results, "qemu");
+    let misses = compare(&results, "default", &peer, |it| it.targets[1])
+        + &compare(&results, "generic", &peer, |_| None)
+        + &compare(&results, "kvm-backend", &peer, |_| Some(KVM_BACKEND_TARGET));
+    assert!(misses.is_empty(), "{misses}");
+}
+
+/// Always in the lab, because it reloads KVM. On a real host, the other tests use the PMU that is on.
+fn on_the_latest_kernel(cpu: &str) {
+    let options = format!("--exact --kernel latest --cpu {cpu}");
+    let mut session = Session::in_lab(&format!("cost-latest-{cpu}"), &options);
+    let guest = with_perf(base_guest());
+    add_qemu(session.allow(1500), "qemu", "tests/latest-qemu");
+    (session.guest("default", &guest, ""))
+        .guest("kvm-backend", &guest, KVM_BACKEND)
+        .mediate()
+        .guest("kvm-backend-mediated", &guest, KVM_BACKEND);
+    add_qemu(&mut session, "qemu-mediated", "tests/latest-qemu");
     let results = session.run();
 
-    let peer = results.step("kvm").exits(0);
-    println!("\nSapphire Rapids in the lab: QEMU with KVM's own PMU");
-    for (name, ..) in WORKLOADS {
-        println!("  {name:20} {}", figures(&peer.check(name)));
-    }
-    for (name, _) in variants {
-        compare(&results.step(name).exits(0), &peer);
-    }
+    println!("\nThe latest QEMU and kernel, on the lab's {cpu}");
+    let target = |_: &Workload| Some(KVM_BACKEND_TARGET);
+    let [emulated, mediated] = ["qemu", "qemu-mediated"].map(|name| peer(&results, name));
+    let misses = compare(&results, "default", &emulated, |_| None)
+        + &compare(&results, "kvm-backend", &emulated, target)
+        + &compare(&results, "kvm-backend-mediated", &mediated, target);
+    assert!(misses.is_empty(), "{misses}");
+}
+
+#[test]
+fn latest_kernel_on_amd() {
+    on_the_latest_kernel("zen4");
+}
+
+#[test]
+fn latest_kernel_on_intel() {
+    on_the_latest_kernel("skylake");
 }
 
 #[test]
 fn other_modes_and_registers() {
     // `auto` is AMD's registers in the lab. Give an Intel host the other vendor's too.
-    let on_intel = !*IN_LAB
-        && std::fs::read_to_string("/proc/cpuinfo")
-            .unwrap()
-            .contains("GenuineIntel");
-    let other = if on_intel { "amd" } else { "intel" };
+    let other = if is_real_intel() { "amd" } else { "intel" };
     let variants = [
         ("auto", "guest"),
         ("auto", "vcpu"),
@@ -192,21 +197,20 @@ fn other_modes_and_registers() {
     let results = session.run();
     for (model, mode) in variants {
         compare(
-            &results.step(&format!("{model}-{mode}")).exits(0),
-            &MAIN.step("kvm"),
+            &results,
+            &format!("{model}-{mode}"),
+            &MAIN.step("qemu"),
+            |_| None,
         );
     }
 }
 
 #[test]
 fn default_beside_kvms_own_pmu() {
-    let peer = MAIN.step("kvm").exits(0);
-    heading("QEMU with KVM's own PMU");
-    for (name, ..) in WORKLOADS {
-        println!("  {name:20} {}", figures(&peer.check(name)));
-    }
-    let mut misses = compare(&MAIN.step("default").exits(0), &peer);
-    compare(&MAIN.step("five-counters").exits(0), &peer);
+    let (peer, vendor) = (peer(&MAIN, "qemu"), usize::from(is_real_intel()));
+    let mut misses = compare(&MAIN, "default", &peer, |it| it.targets[vendor])
+        + &compare(&MAIN, "five-counters", &peer, |_| None)
+        + &compare(&MAIN, "kvm-backend", &peer, |_| Some(KVM_BACKEND_TARGET));
 
     println!(
         "\nWithout perf: the cost with counters off and offered, its ratio, and that for each exit"
@@ -222,12 +226,12 @@ fn default_beside_kvms_own_pmu() {
         } else {
             whole
         };
-        if ratio > 1.02 {
+        // A real host's times vary by more than that.
+        if ratio > 1.02 && !*BY_TIME {
             write!(misses, "unused, {work}: {ratio:.3}; ").unwrap();
         }
     }
-    // The targets are in host instructions, which a real host cannot give.
-    assert!(misses.is_empty() || !*IN_LAB, "{misses}");
+    assert!(misses.is_empty(), "{misses}");
 }
 
 #[test]
@@ -256,10 +260,10 @@ fn for_each_event_as_the_load_grows() {
         .guest("4", &guest, "--cpus 4")
         .run();
 
-    let unit = if *IN_LAB {
-        "host instructions"
-    } else {
+    let unit = if *BY_TIME {
         "nanoseconds"
+    } else {
+        "host instructions"
     };
     println!("\nFor each event, above the same work without perf ({unit}): 1 vCPU, 4 vCPUs");
     let costs = loads.map(|(name, _, _, events)| {
@@ -277,7 +281,7 @@ fn for_each_event_as_the_load_grows() {
             .all(|&each| each <= kind[0][0] * 1.05)
     };
     assert!(
-        costs.chunks(2).all(flat) || !*IN_LAB,
+        costs.chunks(2).all(flat) || *BY_TIME,
         "the cost for each event grows"
     );
 }

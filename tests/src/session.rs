@@ -104,6 +104,16 @@ impl Session {
         self
     }
 
+    /// Adds a step that turns KVM's mediated PMU on. It needs the lab, and its latest kernel.
+    pub fn mediate(&mut self) -> &mut Self {
+        assert!(self.lab_options.is_some());
+        self.step(
+            "mediate",
+            "module=$(cd /sys/module; echo kvm_*)
+             /usr/sbin/rmmod $module; /usr/sbin/modprobe $module enable_mediated_pmu=1",
+        )
+    }
+
     /// Packs `guest`, and returns a command that boots it. Further flags may be added.
     pub fn boot_command(&mut self, name: &str, guest: &Guest) -> String {
         let files = self.pack(name, guest);

@@ -23,4 +23,5 @@ mod reruns;
 mod sampling;
 mod scenarios;
 mod side_effects;
+mod traffic;
 mod workspace;

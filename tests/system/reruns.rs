@@ -55,6 +55,13 @@ fn the_other_tests_pass_on_sapphire_rapids() {
     rerun(USE_CPU, "sapphire-rapids", &on_amd);
 }
 
+/// There the host's own driver starts and stops its counters in another way.
+#[test]
+#[ignore = "slow: runs some system tests again, on another AMD host"]
+fn counting_and_sampling_work_on_a_host_with_perfmon_v2() {
+    rerun(USE_CPU, "zen4", &["bare_metal::", "sampling::"]);
+}
+
 /// Debian 12's rr does not know Sapphire Rapids.
 #[test]
 #[ignore = "slow: runs a slow test again, on an Intel host"]

@@ -58,12 +58,12 @@ perf stat -x, -o stat -e branches:u rounds >counted &
 perf record -N --no-bpf-event -c 500000 -e branches:u -o data sh -c 'exec rounds >sampled' 2>record &
 until [ $(pidof rounds | wc -w) = 2 ]; do sleep 0.1; done; echo ready
 read -r _; touch stop; wait";
-const MEDIATE: &str = "\
-module=$(cd /sys/module; echo kvm_*); /usr/sbin/rmmod $module; /usr/sbin/modprobe $module enable_mediated_pmu=1";
 
 /// `beside` adds steps for while the guest runs.
 fn travel(name: &str, host: &str, is_mediated: bool, beside: fn(&mut Session)) -> Results {
     let mut session = session_on(&format!("kvm-{name}"), host);
+    // Bochs takes nearly a minute over each migration.
+    session.allow(session.cpu().by_vendor(0, 1500));
     let rounds = format!("{}=/usr/bin/rounds", compile_rounds(&session).display());
     let guest = Guest::unpacked("6.12-cloud")
         .with(&rounds)
@@ -75,7 +75,7 @@ fn travel(name: &str, host: &str, is_mediated: bool, beside: fn(&mut Session)) -
     let boot = session.boot_command("guest", &guest);
     session.step("host-before", "pmcvm host");
     if is_mediated {
-        session.step("mediate", MEDIATE);
+        session.mediate();
     }
     session.step("watch-refusals", common::WATCH_REFUSALS).step(
         "boot",

@@ -95,20 +95,22 @@ fn script(map: &RegisterMap, counter: &Counter) -> String {
         map.enable_all(true),
     ];
     let handler = Vec::from_iter(handler.into_iter().flatten());
+    let stop = counter.stop();
     // The first RDPMC faults, which must not happen in the handler.
     let mut script = format!(
-        "bind 0 {msr} {operand}; open 0 0 0; read 0; {LVTPC_AS_NMI}; {}\non-interrupt {}; {}\n{start}\n",
+        "bind 0 {msr} {operand}; open 0 0 0; read 0; {LVTPC_AS_NMI}; {}\non-interrupt {}; {}\n",
         map.enable_all(true).unwrap_or_default(),
         handler.len(),
         handler.join("; ")
     );
+    // As Linux does, it stops a counter to give it a new period. KVM would otherwise keep the old one.
     for n in 0..ROUNDS {
         let _ = writeln!(
             script,
-            "open 0 0 0; start{n}: tsc; repeat {ACCESSES} 2; rdmsr {msr}; wrmsr {msr} 0\n\
-             accessed{n}: tsc; user-spin {LOOPS}; spun{n}: tsc\n\
-             open 0 {PERIOD} 1000; opened{n}: tsc; user-spin {LOOPS}; sampled{n}: tsc\n\
-             close 0; samples{n}: samples 0"
+            "open 0 0 0; {start}; start{n}: tsc; repeat {ACCESSES} 2; rdmsr {msr}; wrmsr {msr} 0\n\
+             accessed{n}: tsc; user-spin {LOOPS}; spun{n}: tsc; {stop}\n\
+             open 0 {PERIOD} 1000; {start}; opened{n}: tsc; user-spin {LOOPS}; sampled{n}: tsc\n\
+             {stop}; close 0; samples{n}: samples 0"
         );
     }
     script

@@ -103,11 +103,11 @@ impl<M: GuestMemory> EmulatedPmu<M> {
             self.trap_checked = Some(now);
             self.arm_trap(vcpu)?;
         }
-        self.traffic.note_write(now);
         self.read_window.note_write();
         let accepted = self.pmu.write_msr(msr, value) == Access::Done(());
         answer_msr_exit(vcpu, accepted.then_some(value));
         self.sync_regs.advance(vcpu, CounterExit::Write(msr));
+        self.traffic.note_write(now, time_stamp());
         Ok(())
     }
 

@@ -1,12 +1,13 @@
 //! Raises the overflow interrupt as the local APIC would. KVM has no call that does it.
 
-use kvm_bindings::{Msrs, kvm_msi};
+use kvm_bindings::{Msrs, kvm_msi, kvm_msr_entry};
 use kvm_ioctls::{VcpuFd, VmFd};
 
 use crate::error::{Context, Result};
 use crate::vm::one_msr;
 
 const MSI_ADDRESS: u32 = 0xfee0_0000;
+const ICR_MSR: u32 = 0x830;
 const LVTPC_MSR: u32 = 0x834;
 const APIC_ID_OFFSET: usize = 0x20;
 const LVTPC_OFFSET: usize = 0x340;
@@ -14,11 +15,13 @@ const VECTOR: u32 = 0xff;
 const DELIVERY_MODE: u32 = 0x700;
 const FIXED: u32 = 0x000;
 const NMI: u32 = 0x400;
+const ASSERT: u32 = 1 << 14;
 const MASKED: u32 = 1 << 16;
 
 pub struct OverflowInterrupt {
     /// Kept to save an allocation at each interrupt.
     lvtpc: Msrs,
+    lvtpc_and_icr: Msrs,
     x2apic_id: u8,
     masks_itself: bool,
     pub sent: u64,
@@ -27,8 +30,13 @@ pub struct OverflowInterrupt {
 impl OverflowInterrupt {
     /// Intel's APIC masks the entry at each delivery. AMD's does not, and Linux relies on both.
     pub fn new(x2apic_id: u8, masks_itself: bool) -> Self {
+        let entries = [LVTPC_MSR, ICR_MSR].map(|index| kvm_msr_entry {
+            index,
+            ..Default::default()
+        });
         Self {
             lvtpc: one_msr(LVTPC_MSR, 0),
+            lvtpc_and_icr: Msrs::from_entries(&entries).expect("a list may have two entries"),
             x2apic_id,
             masks_itself,
             sent: 0,
@@ -57,17 +65,25 @@ impl OverflowInterrupt {
             return Ok(false);
         }
 
+        let (is_sent, what) = (
+            matches!(entry & DELIVERY_MODE, FIXED | NMI),
+            entry & (DELIVERY_MODE | VECTOR),
+        );
+        self.sent += u64::from(is_sent);
         // In xAPIC mode the bit could be set only by replacing the whole APIC, which would lose
         // interrupts. Linux never reads it.
         if self.masks_itself && x2apic {
+            // An IPI to itself saves a system call. Intel's x2APIC does not promise that the ICR
+            // reads as it was last written.
+            let list = &mut self.lvtpc_and_icr;
+            list.as_mut_slice()[0].data = (entry | MASKED).into();
+            list.as_mut_slice()[1].data = u64::from(apic_id) << 32 | u64::from(what | ASSERT);
             self.lvtpc.as_mut_slice()[0].data = (entry | MASKED).into();
-            vcpu.set_msrs(&self.lvtpc)?;
-        }
-        if matches!(entry & DELIVERY_MODE, FIXED | NMI) {
-            self.sent += 1;
+            vcpu.set_msrs(if is_sent { list } else { &self.lvtpc })?;
+        } else if is_sent {
             let message = kvm_msi {
                 address_lo: MSI_ADDRESS | u32::from(apic_id) << 12,
-                data: entry & (DELIVERY_MODE | VECTOR),
+                data: what,
                 ..Default::default()
             };
             match vm.signal_msi(message) {

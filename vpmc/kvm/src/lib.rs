@@ -7,6 +7,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod held_kick;
 mod host;
 mod interrupt;
 mod kick;

@@ -1,8 +1,8 @@
 //! Estimates how much of a vCPU's time goes on its counters, and names a setting that costs less.
 //!
-//! Timing each return would add to the cost. So the shortest time between two writes to counter
-//! registers is taken as the price of a return, and the returns are counted. A typical return is
-//! slower than the best, so the estimate is low.
+//! Timing each return would add to the cost. So the shortest time from the end of one write to a
+//! counter register until the next is taken as the price of a return, and the returns are counted.
+//! A typical return is slower than the best, so the estimate is low.
 
 use std::fmt;
 
@@ -75,8 +75,8 @@ impl TrafficMeter {
     }
 
     #[inline]
-    pub fn note_write(&mut self, now: u64) {
-        let gap = now.wrapping_sub(std::mem::replace(&mut self.last_write, now));
+    pub fn note_write(&mut self, began: u64, ended: u64) {
+        let gap = began.wrapping_sub(std::mem::replace(&mut self.last_write, ended));
         self.access_price = self.access_price.min(gap);
     }
 
@@ -122,8 +122,8 @@ mod tests {
         of: Registers,
     ) -> Option<Traffic> {
         let mut meter = TrafficMeter::new(1_000_000, 0);
-        for now in [50_000, 90_000, 91_000, 99_000] {
-            meter.note_write(now);
+        for now in [50_000, 90_000, 91_100, 99_000] {
+            meter.note_write(now, now + 100);
         }
         let exits = ExitCounts {
             counter_registers: accesses,
@@ -163,7 +163,7 @@ mod tests {
             ..ExitCounts::default()
         };
         assert_eq!(meter.judge(1000 * MILLISECOND, exits, 0, CORE), None);
-        meter.note_write(500 * MILLISECOND);
+        meter.note_write(500 * MILLISECOND, 501 * MILLISECOND);
         assert_eq!(meter.judge(1000 * MILLISECOND, exits, 0, CORE), None);
     }
 }

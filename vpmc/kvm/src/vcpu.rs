@@ -8,6 +8,7 @@ use vpmc::{BackendKind, Inspection, Onlooker, VirtualPmu};
 
 use crate::emulated::EmulatedPmu;
 use crate::error::{Context, Error, Result};
+use crate::held_kick::HeldKick;
 use crate::kick::KickFlag;
 use crate::kvm_pmu::{KvmPmu, SavedKvmCounters};
 use crate::{TRAP_PORT, VmCounters};
@@ -39,12 +40,19 @@ pub struct ExitCounts {
     pub signals: u64,
 }
 
+impl ExitCounts {
+    fn total(&self) -> u64 {
+        self.counter_registers + self.rdpmc_traps + self.devices + self.signals
+    }
+}
+
 /// The counters of one vCPU. They count the thread that made them, so they cannot leave it.
 ///
 /// Dropping them passes on the last notices.
 pub struct VcpuCounters<M: GuestMemory> {
     emulated: Option<EmulatedPmu<M>>,
     kvm_pmu: Option<KvmPmu>,
+    held_kick: HeldKick,
     kick: KickFlag,
     exits: ExitCounts,
 }
@@ -60,6 +68,7 @@ impl<M: GuestMemory> VcpuCounters<M> {
         let mut counters = Self {
             emulated: None,
             kvm_pmu: None,
+            held_kick: HeldKick::new(),
             kick: KickFlag::new(vcpu)?,
             exits: ExitCounts::default(),
         };
@@ -79,7 +88,8 @@ impl<M: GuestMemory> VcpuCounters<M> {
     /// guest, and gives `handle` each exit that is not for the counters.
     ///
     /// The first call returns [`Exit::Kicked`] at once, for a signal that came before [`Self::new`].
-    /// It uses the run page's `kvm_valid_regs` and `immediate_exit`, so leave those alone.
+    /// It uses the run page's `kvm_valid_regs` and `immediate_exit`, and `KVM_SET_SIGNAL_MASK`, so leave
+    /// those alone. It may return with [`KICK_SIGNAL`](crate::KICK_SIGNAL) blocked on this thread.
     ///
     /// # Errors
     ///
@@ -111,6 +121,7 @@ impl<M: GuestMemory> VcpuCounters<M> {
                 return Ok(Exit::Counters);
             }
         }
+        self.held_kick.before_run(vcpu)?;
         let exit = match enter(vcpu) {
             Ok(exit) => exit,
             // The second is how KVM says that this vCPU has been started by another.
@@ -172,8 +183,6 @@ impl<M: GuestMemory> VcpuCounters<M> {
 
     /// With KVM's own PMU, puts an overflow interrupt that KVM still owes the guest into the vCPU's
     /// own state. Call it with [`Self::pause`], before anything of the VM is saved.
-    ///
-    /// It may clear a signal mask that was set with `KVM_SET_SIGNAL_MASK`.
     ///
     /// # Errors
     ///
@@ -253,10 +262,14 @@ impl<M: GuestMemory> VcpuCounters<M> {
 
     fn after_kick(&mut self, vcpu: &VcpuFd) -> Result<()> {
         self.kick.acknowledge();
+        self.held_kick.acknowledge();
         self.exits.signals += 1;
         if let Some(emulated) = &mut self.emulated {
             emulated.pmu.wake();
             emulated.check_flushes(self.exits);
+            if emulated.pmu.interrupt_is_due() {
+                self.held_kick.note_overflow(vcpu, self.exits.total())?;
+            }
         }
         (self.kvm_pmu.as_mut()).map_or(Ok(()), |pmu| pmu.look_for_stalls(vcpu))
     }
