@@ -129,8 +129,10 @@ impl Session {
         )
     }
 
-    fn pack(&self, name: &str, guest: &Guest) -> String {
+    fn pack(&mut self, name: &str, guest: &Guest) -> String {
         let [kernel, initrd] = self.kernel_and_initrd(name, guest);
+        // Or else the lab's clock would leap while it is read, and use up the guest's `--timeout`.
+        writeln!(self.script, "cat {kernel:?} >/dev/null").unwrap();
         format!("--kernel {kernel:?} --initrd {initrd:?}")
     }
 
