@@ -81,7 +81,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let native = guest()
         .check(
             "frequent",
-            "perf record -q -e r40 probe count spin 20000000 && perf report --stdio --stats | grep THROTTLE
+            "perf record -q -e r40 probe count spin 60000000 && perf report --stdio --stats | grep THROTTLE
              perf report --stdio | sed -n 's/^# Event count (approx.): /sampled=/p'",
         )
         .check("shortest", &format!("probe beside branches:u 3000 {shortest}"))
