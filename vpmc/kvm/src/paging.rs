@@ -1,10 +1,10 @@
 //! Guest memory by virtual address. `KVM_TRANSLATE` will not do: it is a system call for each page,
 //! and SMAP can make it refuse user pages.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvm_bindings::kvm_sregs;
-use vm_memory::{Bytes, GuestAddress, GuestMemory};
+use vm_memory::{Bytes, GuestAddress, GuestMemory, VolatileMemory};
 
 use crate::x86::{self, PAGE_SIZE};
 
@@ -33,6 +33,15 @@ impl<'a, M: GuestMemory> AddressSpace<'a, M> {
         })
     }
 
+    /// Another of the same guest, whose top page table is at this physical address.
+    #[must_use]
+    pub fn with_root(&self, root: u64) -> Self {
+        Self {
+            root: root & x86::PAGE_ADDRESS,
+            ..*self
+        }
+    }
+
     pub(crate) fn is_canonical(&self, address: u64) -> bool {
         let top = address.cast_signed() >> (OFFSET_BITS + INDEX_BITS * self.levels - 1);
         top == 0 || top == -1
@@ -47,10 +56,7 @@ impl<'a, M: GuestMemory> AddressSpace<'a, M> {
         for level in (0..self.levels).rev() {
             let shift = OFFSET_BITS + INDEX_BITS * level;
             let index = address >> shift & ((1 << INDEX_BITS) - 1);
-            let entry: u64 = self
-                .ram
-                .load(GuestAddress(table + 8 * index), Ordering::Relaxed)
-                .ok()?;
+            let entry = self.entry(table, index)?;
             if entry & x86::PAGE_PRESENT == 0 {
                 return None;
             }
@@ -61,6 +67,18 @@ impl<'a, M: GuestMemory> AddressSpace<'a, M> {
             }
         }
         None
+    }
+
+    /// `Bytes::load` would take several times as long.
+    #[inline]
+    fn entry(&self, table: u64, index: u64) -> Option<u64> {
+        let slice = (self.ram.get_slice(GuestAddress(table + 8 * index), 8)).ok()?;
+        Some(
+            slice
+                .get_atomic_ref::<AtomicU64>(0)
+                .ok()?
+                .load(Ordering::Relaxed),
+        )
     }
 
     /// Fills as much of `bytes` as is mapped, and returns how much that was.
@@ -83,10 +101,7 @@ impl<'a, M: GuestMemory> AddressSpace<'a, M> {
     pub fn top_table(&self) -> Option<TopTable> {
         const LAST: u64 = (1 << INDEX_BITS) - 1;
         let next = |table: u64, index: u64| {
-            let entry: u64 = (self
-                .ram
-                .load(GuestAddress(table + 8 * index), Ordering::Relaxed))
-            .ok()?;
+            let entry = self.entry(table, index)?;
             (entry & x86::PAGE_PRESENT != 0).then_some(entry & x86::PAGE_ADDRESS)
         };
         // Under page-table isolation, ring 3 has a root that maps little of the kernel. The full

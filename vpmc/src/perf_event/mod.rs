@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 
-pub use mapping::{Mapping, Record};
+pub use mapping::{Mapping, Recent, Record, Words};
 pub use perf_event_open_sys::bindings as sys;
 use perf_event_open_sys::{ioctls, perf_event_open};
 
@@ -53,8 +53,22 @@ pub struct Event(File);
 impl Event {
     /// Opens an event that follows `thread` to any CPU, in the group of `leader` if there is one.
     pub fn open(
+        attributes: sys::perf_event_attr,
+        thread: i32,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
+        Self::open_at(attributes, thread, -1, leader)
+    }
+
+    /// Opens an event that counts on `cpu`, whatever runs there.
+    pub fn open_on_cpu(attributes: sys::perf_event_attr, cpu: i32) -> io::Result<Self> {
+        Self::open_at(attributes, -1, cpu, None)
+    }
+
+    fn open_at(
         mut attributes: sys::perf_event_attr,
         thread: i32,
+        cpu: i32,
         leader: Option<&Self>,
     ) -> io::Result<Self> {
         // The kernel reads this many bytes.
@@ -65,7 +79,7 @@ impl Event {
         );
         // SAFETY: `attributes` is initialised, and no smaller than it says.
         let fd = check(unsafe {
-            perf_event_open(&raw mut attributes, thread, -1, leader, flags.into())
+            perf_event_open(&raw mut attributes, thread, cpu, leader, flags.into())
         })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Self(unsafe { File::from_raw_fd(fd) }))
