@@ -42,7 +42,14 @@ extern "C" fn _start() -> ! {
     extern "C" fn enter(start: StartUp) -> ! {
         crate::main(start)
     }
-    naked_asm!("mov rdi, rsp", "call {}", sym enter)
+    naked_asm!(
+        // This tells `pmcvm profile` that a stack is whole.
+        ".cfi_startproc; .cfi_undefined rip",
+        "mov rdi, rsp",
+        "call {}",
+        ".cfi_endproc",
+        sym enter,
+    )
 }
 
 #[panic_handler]

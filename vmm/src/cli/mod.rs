@@ -13,6 +13,7 @@ mod launch;
 mod migrate;
 mod network;
 mod profile;
+mod profile_report;
 mod report;
 mod run;
 mod selftest;

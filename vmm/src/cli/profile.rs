@@ -5,30 +5,33 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 use vpmc::CounterPlan;
 
-use super::report::{cells, count, figures, percent};
+use super::profile_report::{as_json, as_table};
 use super::target;
 use super::values::{seconds, seconds_or_zero};
+use crate::base::rlimits;
 use crate::host::counters::HostCounters;
+use crate::profiler::collector::Filter;
 use crate::profiler::formats::{Caption, Output};
+use crate::profiler::hypervisor;
 use crate::profiler::linux::symbol_file::SymbolFile;
-use crate::profiler::protocol::{CpuMode, EventCode, Sampling};
-use crate::profiler::record::{self, Options, Profile};
-use crate::profiler::recording::HYPERVISOR;
+use crate::profiler::protocol::{EventCode, LARGEST_STACK, Sampling};
+use crate::profiler::record::{self, Options};
+use crate::profiler::recording::Grouping;
+use crate::profiler::user::sources::Sources;
+use crate::share::Reader;
 
 const EXAMPLES: &str = "\
 Examples:
   pmcvm profile web -t 10 -o web.svg
+  pmcvm profile web --comm nginx --by thread --symfs ~/web-root
   pmcvm profile -o app.json.gz -- ./app
-  pmcvm profile -e cache-misses --set vpmc.numGenCtrs=2 -- ./app";
+  pmcvm profile -e cache-misses -- ./app";
 
-const LISTED_FUNCTIONS: usize = 20;
-const NOTABLE_SHARE: f64 = 0.03;
 const CLOCK_NAMES: [&str; 3] = ["clock", "cpu-clock", "task-clock"];
 
-/// Sample the guest's kernel with call stacks, from outside
+/// Sample a guest's programs, its kernel and the hypervisor, with call stacks
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, mut_args = target::name_or_command)]
 pub struct Args {
@@ -48,15 +51,38 @@ pub struct Args {
     /// Stop when the samples take this much memory, in K, M or G
     #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = size)]
     max_size: usize,
-    /// Also write FILE.folded, a flame graph FILE.svg, or FILE.json.gz for the Firefox Profiler; may be repeated
+    /// Also write FILE.folded, a flame graph FILE.svg, FILE.json.gz for the Firefox Profiler, or FILE.pb.gz for pprof; may be repeated
     #[arg(short, long, value_name = "FILE")]
     output: Vec<PathBuf>,
     /// Also sample halted vCPUs, which wakes them on the host
     #[arg(long)]
     idle: bool,
-    /// Take names from a System.map, a copy of /proc/kallsyms or an ELF file [default: from the guest's memory]
+    /// Take the kernel's names from a System.map, a copy of /proc/kallsyms or an ELF file [default: from the guest's memory]
     #[arg(long, value_name = "FILE")]
     symbols: Option<PathBuf>,
+    /// Look for the guest's programs, debug files and perf maps in this directory
+    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+    symfs: Option<PathBuf>,
+    /// Keep only the samples of these processes
+    #[arg(long, value_name = "PID", value_delimiter = ',')]
+    pid: Vec<u32>,
+    /// Keep only the samples of processes or threads with these names
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    comm: Vec<String>,
+    /// What the table lists
+    #[arg(
+        long,
+        value_name = "KIND",
+        default_value = "function",
+        ignore_case = true
+    )]
+    by: Grouping,
+    /// Copy at most this much of a program's stack at each sample, up to 1M
+    #[arg(long, value_name = "SIZE", default_value = "64K", value_parser = stack_size)]
+    stack_size: usize,
+    /// Do not trace VM exits, which makes each of them slower
+    #[arg(long)]
+    no_exit_reasons: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -72,21 +98,48 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
     );
     let outputs = (args.output.iter().map(|path| Output::new(path))).collect::<Result<Vec<_>>>()?;
     let symbols = args.symbols.as_deref().map(SymbolFile::read).transpose()?;
+    let symfs = (args.symfs.as_deref())
+        .map(|it| {
+            let open = || Reader::new("/".as_ref(), &std::path::absolute(it)?);
+            open().with_context(|| {
+                format!(
+                    "--symfs {} must be a directory with the guest's files",
+                    it.display()
+                )
+            })
+        })
+        .transpose()?;
     let mut config = args.vm.config()?;
     if let Some(config) = config.as_mut().filter(|_| !args.is_by_clock()) {
         HostCounters::prepare_sampling(&args.event, config)?;
     }
     args.vm.watch(config.as_ref(), |vm| {
+        // Each of the guest's programs and libraries keeps one open.
+        let _ = rlimits::allow_most_open_files();
+        let mut sources = Sources::new(symfs);
+        vm.about
+            .shares
+            .iter()
+            .for_each(|it| sources.add_shares(it, vm.pid));
         let options = Options {
             sampling: Sampling {
                 event: args.event_beside(vm.about.counters.as_ref())?,
                 hertz: args.frequency,
                 idle: args.idle,
+                stack_bytes: args.stack_size,
+                host_stacks: hypervisor::shows_symbols(),
+                exits: hypervisor::exit_tracepoint().filter(|_| !args.no_exit_reasons),
             },
             delay: args.delay.unwrap_or_default(),
             duration: args.duration,
             most_bytes: args.max_size,
             symbols,
+            sources,
+            filter: Filter {
+                pids: args.pid.clone(),
+                names: args.comm.clone(),
+            },
+            wants_exit_reasons: !args.no_exit_reasons,
         };
         let (name, pid) = (vm.about.name.clone(), vm.pid);
         if args.duration.is_none() && !vm.runs_our_command() {
@@ -100,19 +153,15 @@ pub fn execute(args: &Args) -> Result<ExitCode> {
         }
         let caption = Caption {
             title: format!("{name}, by {} at {} Hz", args.event, args.frequency),
-            unit: if args.is_by_clock() {
-                "samples"
-            } else {
-                &args.event
-            }
-            .into(),
+            event: (!args.is_by_clock()).then(|| args.event.clone()),
+            grouping: args.by,
             hertz: args.frequency,
             pid,
         };
         let written = Vec::from_iter(outputs.iter().map(|it| it.write(&profile, &caption)));
         match args.json {
-            true => super::print_json(&as_json(args, &name, &profile))?,
-            false => super::print(&as_table(args, &caption, &profile))?,
+            true => super::print_json(&as_json(&name, &args.event, &caption, &profile))?,
+            false => super::print(&as_table(&caption, &profile))?,
         }
         written.into_iter().chain([result]).collect()
     })
@@ -131,55 +180,9 @@ impl Args {
     }
 }
 
-fn as_json(args: &Args, name: &str, profile: &Profile) -> serde_json::Value {
-    let recording = &profile.recording;
-    json!({
-        "name": name,
-        "event": args.event,
-        "frequency": args.frequency,
-        "seconds": profile.duration.as_secs_f64(),
-        "samples": recording.count(|_| true),
-        "lost": recording.count(|mode| mode == CpuMode::Lost),
-        "functions": recording.functions(),
-        "warnings": profile.warnings,
-    })
-}
-
-fn as_table(args: &Args, caption: &Caption, profile: &Profile) -> String {
-    let (samples, seconds) = (
-        profile.recording.count(|_| true),
-        profile.duration.as_secs_f64(),
-    );
-    let functions = profile.recording.functions();
-    let exits_often =
-        (functions.iter()).any(|it| it.name == HYPERVISOR && it.share >= NOTABLE_SHARE);
-    let note = match exits_often && args.is_by_clock() {
-        true => {
-            "\n\nThe clock cannot interrupt all of KVM, so it understates the hypervisor.\n\
-                 -e cycles sees nearly all of that, and `pmcvm tax` counts it."
-        }
-        false => "",
-    };
-    let functions = functions.into_iter();
-    let rows = (functions.filter(|it| it.samples > 0).take(LISTED_FUNCTIONS)).map(|it| {
-        vec![
-            it.name.into(),
-            percent(it.share),
-            percent(it.total_share),
-            count(it.samples),
-        ]
-    });
-    let table = figures(
-        1,
-        [cells(["function", "self", "total", "samples"])]
-            .into_iter()
-            .chain(rows),
-    );
-    format!(
-        "{}: {} samples in {seconds:.2} s\n\n{table}{note}",
-        caption.title,
-        count(samples)
-    )
+fn stack_size(text: &str) -> Result<usize> {
+    (size(text).ok().filter(|&bytes| bytes <= LARGEST_STACK))
+        .context("expected a size with its unit, such as 8K, of at most 1M")
 }
 
 fn size(text: &str) -> Result<usize> {

@@ -10,9 +10,14 @@ use serde::Serialize;
 use terminal_size::{Height, Width, terminal_size_of};
 use vpmc::BackendKind;
 
-use super::report::{Destination, Report, cells, count, figures, mib, mib_change, or_dash};
+use super::report::{
+    Destination, Report, cells, count, figures, mib, mib_change, or_dash, percent,
+};
 use super::target;
+use crate::host::pmus;
 use crate::profiler::activity::{self, Activity, Paging, Vcpu};
+use crate::profiler::host_events::HostCount;
+use crate::profiler::linux::vmstat::GuestPaging;
 use crate::profiler::protocol::About;
 use crate::profiler::target::{Target, unless_gone};
 
@@ -20,9 +25,10 @@ const EXAMPLES: &str = "\
 Examples:
   pmcvm stat web                          A live table, until Ctrl-C
   pmcvm stat web -I 100 --count 50 --json
+  pmcvm stat web -e uncore_imc/cas_count_read/,context-switches
   pmcvm stat -o stat.txt -- ./app";
 
-/// The intervals of paging that the live table keeps.
+/// The rows of paging that the live table keeps, the host's and the guest's together.
 const TIMELINE: usize = 8;
 const TO_TOP_AND_CLEAR: &str = "\x1b[H\x1b[J";
 
@@ -36,6 +42,9 @@ pub struct Args {
     /// Stop after this many reports
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
+    /// Also count these host events, as perf spells them; may be repeated
+    #[arg(short, long, value_name = "EVENT,...")]
+    event: Vec<String>,
     /// Print one line of JSON for each interval
     #[arg(long)]
     json: bool,
@@ -44,6 +53,8 @@ pub struct Args {
     #[command(flatten)]
     vm: target::Args,
 }
+
+type Timeline = VecDeque<(f64, Paging, Option<GuestPaging>)>;
 
 #[derive(Serialize)]
 struct Interval<'a> {
@@ -56,6 +67,10 @@ struct Interval<'a> {
 
 pub fn execute(args: &Args) -> Result<ExitCode> {
     let (config, report) = (args.vm.config()?, args.destination.open()?);
+    if config.is_some() {
+        // Before a VM has booted in vain.
+        pmus::events(&args.event, None)?;
+    }
     args.vm.watch(config.as_ref(), |vm| {
         let ended = unless_gone(watch(args, &vm, report))?.is_none();
         if ended && !vm.runs_our_command() {
@@ -70,11 +85,15 @@ fn watch(args: &Args, vm: &Target, mut report: Report) -> Result<()> {
     let on_terminal = report.file.is_terminal();
     let is_live = on_terminal && !args.json && !vm.runs_our_command();
     let (mut timeline, mut reports) = (VecDeque::new(), 0);
-    activity::at_intervals(vm, args.interval, |time, activity| {
-        if timeline.len() == if is_live { TIMELINE } else { 1 } {
-            timeline.pop_front();
-        }
-        timeline.push_back((time, activity.paging));
+    let events = pmus::events(&args.event, vm.about.counters.as_ref())?;
+    activity::at_intervals(vm, args.interval, &events, |time, activity| {
+        timeline.push_back((time, activity.paging, activity.guest_paging));
+        let kept = match (is_live, activity.guest_paging) {
+            (false, _) => 1,
+            (true, None) => TIMELINE,
+            (true, Some(_)) => TIMELINE / 2,
+        };
+        timeline.drain(..timeline.len().saturating_sub(kept));
         let mut text = match args.json {
             true => {
                 serde_json::to_string(&Interval {
@@ -116,7 +135,7 @@ fn screenful(text: &str, size: Option<(Width, Height)>) -> String {
     TO_TOP_AND_CLEAR.to_owned() + &String::from_iter(lines.into_iter().map(cut))
 }
 
-fn tables(about: &About, activity: &Activity, timeline: &VecDeque<(f64, Paging)>) -> String {
+fn tables(about: &About, activity: &Activity, timeline: &Timeline) -> String {
     let Activity {
         seconds,
         state,
@@ -171,7 +190,7 @@ fn tables(about: &About, activity: &Activity, timeline: &VecDeque<(f64, Paging)>
         "change",
         "swapped",
     ]);
-    let paging = timeline.iter().map(|(time, it)| {
+    let paging = timeline.iter().map(|(time, it, _)| {
         vec![
             format!("{time:.2} s"),
             count(it.second_level_faults),
@@ -188,7 +207,80 @@ fn tables(about: &About, activity: &Activity, timeline: &VecDeque<(f64, Paging)>
         None => String::new(),
         Some(backend) => counters(vcpus, backend, &rate) + "\n\n",
     };
-    format!("{title}\n\n{exits}\n\n{counters}Paging, in each interval:\n{paging}")
+    let (events, inside) = (
+        host_events(&activity.host_events, *seconds),
+        guest_paging(timeline),
+    );
+    format!("{title}\n\n{exits}\n\n{counters}{events}Paging, in each interval:\n{paging}{inside}")
+}
+
+fn host_events(counts: &[HostCount], seconds: f64) -> String {
+    let rows = counts.iter().map(|it| {
+        let unit = it
+            .unit
+            .as_ref()
+            .map_or(String::new(), |it| format!(" {it}"));
+        vec![
+            it.event.clone(),
+            it.socket
+                .map_or("this VM".into(), |it| format!("all of socket {it}")),
+            it.count
+                .map_or("not counted".into(), |it| short(it / seconds) + &unit),
+            match it.count.is_some() && it.counted_share < 1.0 {
+                true => format!("estimated from {} of the time", percent(it.counted_share)),
+                false => String::new(),
+            },
+        ]
+    });
+    match counts {
+        [] => String::new(),
+        _ => {
+            figures(
+                2,
+                [cells(["host event", "of", "rate", ""])]
+                    .into_iter()
+                    .chain(rows),
+            ) + "\n\n"
+        }
+    }
+}
+
+fn guest_paging(timeline: &Timeline) -> String {
+    let header = cells([
+        "time",
+        "minor",
+        "major",
+        "in",
+        "out",
+        "swap in/out",
+        "scanned",
+        "free",
+    ]);
+    let rows = Vec::from_iter(timeline.iter().filter_map(|(time, _, it)| {
+        it.map(|it| {
+            vec![
+                format!("{time:.2} s"),
+                count(it.minor_faults),
+                count(it.major_faults),
+                mib(it.paged_in_bytes),
+                mib(it.paged_out_bytes),
+                format!(
+                    "{}/{}",
+                    count(it.swapped_in_pages),
+                    count(it.swapped_out_pages)
+                ),
+                count(it.scanned_pages),
+                mib(it.free_bytes),
+            ]
+        })
+    }));
+    match rows[..] {
+        [] => String::new(),
+        _ => format!(
+            "\n\nThe guest's own paging:\n{}",
+            figures(0, [header].into_iter().chain(rows))
+        ),
+    }
 }
 
 fn counters(vcpus: &[Vcpu], backend: BackendKind, rate: &dyn Fn(u64) -> String) -> String {

@@ -31,7 +31,7 @@ pub struct Args {
     command: command::Args,
 }
 
-/// For the verbs that take a running VM's name in place of a command.
+/// Lets a running VM's name stand in place of a command.
 pub fn name_or_command(arg: Arg) -> Arg {
     match arg.get_id().as_str() {
         "file" => (arg
@@ -39,15 +39,12 @@ pub fn name_or_command(arg: Arg) -> Arg {
             .help_heading(None)
             .required_unless_present("command"))
         .help("The VM, as `pmcvm list` names it; or with a command, a .vmx file for its guest"),
-        "command" => with_command(arg),
+        "command" => arg.help_heading(None).help(
+            "What to run in a new guest on the host's files, and watch from its start to its end",
+        ),
         _ if arg.get_help_heading() == Some(HEADING) => arg.requires("command"),
         _ => arg,
     }
-}
-
-pub fn with_command(arg: Arg) -> Arg {
-    arg.help_heading(None)
-        .help("What to run in a new guest on the host's files, and watch from its start to its end")
 }
 
 impl Args {

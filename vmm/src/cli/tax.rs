@@ -1,10 +1,13 @@
 //! `pmcvm tax`
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::report::{Destination, cells, count, figures, mib, mib_change, or_dash, percent};
+use super::report::{
+    Destination, Report, cells, count, figures, mib, mib_change, or_dash, percent,
+};
 use super::target;
 use crate::base::Pinned;
 use crate::host::counters::HostCounters;
@@ -15,15 +18,19 @@ use crate::profiler::tax::{self, Both, Tax};
 const EXAMPLES: &str = "\
 Examples:
   pmcvm tax -- ./app
+  pmcvm tax web -t 10
   pmcvm tax --cpus 4 --json -o tax.json -- make -j4
 
-The host's counters do the measuring, so the guest is offered none.
+The host's counters do the measuring, so a command's guest is offered none.
 The exit status is that of `pmcvm run`.";
 
-/// Run a command in a guest, and show how much of its cost went to virtualisation
+/// Show how much of a command's cost, or of a running VM's, goes to virtualisation
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES, mut_arg("command", |arg| target::with_command(arg).required(true)))]
+#[command(after_help = EXAMPLES, mut_args = target::name_or_command)]
 pub struct Args {
+    /// Stop after this many seconds [default: at Ctrl-C, or when the command ends]
+    #[arg(short = 't', long, value_name = "S", value_parser = super::values::seconds)]
+    duration: Option<Duration>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -34,26 +41,49 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<ExitCode> {
-    let mut config = args.vm.config()?.context("give `-- COMMAND`")?;
+    let Some(mut config) = args.vm.config()? else {
+        return of_running_vm(args);
+    };
     config.counters = None;
     let host =
         HostCounters::survey(|pmu| config.affinity.iter().any(|cpu| pmu.cpus.contains(cpu)))?;
-    let (events, mut report) = (host.accounting()?, args.destination.open()?);
+    let (events, mut report) = (host.accounting(0)?, args.destination.open()?);
     let _pinned = Pinned::to(&host.keep_in_sight(&mut config)?)?;
 
     let status = args.vm.run(&config, |vm| {
-        let tax = unless_gone(tax::measure(&vm, events))?;
+        let tax = unless_gone(tax::measure(&vm, events, args.duration))?;
         vm.leave();
         match tax {
-            Some(tax) if args.json => {
-                _ = report.write(&(serde_json::to_string_pretty(&tax)? + "\n"))?
-            }
-            Some(tax) => _ = report.write(&table(&tax))?,
+            Some(tax) => write(args, &tax, &mut report)?,
             None => log::warn!("there is no report, because the VM ended before its command"),
         }
         Ok(())
     })?;
     Ok(status.into())
+}
+
+fn of_running_vm(args: &Args) -> Result<ExitCode> {
+    let mut report = args.destination.open()?;
+    args.vm.watch(None, |vm| {
+        let host = HostCounters::beside(vm.about.counters.as_ref())?;
+        let events = host.accounting(tax::counters_in_use(&vm)?)?;
+        if args.duration.is_none() {
+            log::info!("measuring {} until Ctrl-C", vm.about.name);
+        }
+        let tax = unless_gone(tax::measure(&vm, events, args.duration))?;
+        let tax = tax.context(
+            "there is no report, because the VM has ended or moved away; give a shorter -t",
+        )?;
+        write(args, &tax, &mut report)
+    })
+}
+
+fn write(args: &Args, tax: &Tax, report: &mut Report) -> Result<()> {
+    let text = match args.json {
+        true => serde_json::to_string_pretty(tax)? + "\n",
+        false => table(tax),
+    };
+    report.write(&text).map(drop)
 }
 
 fn table(tax: &Tax) -> String {

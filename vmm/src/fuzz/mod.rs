@@ -11,6 +11,7 @@ mod images;
 mod migration;
 mod network;
 mod pc;
+mod processes;
 mod share;
 mod symbols;
 mod virtio;
@@ -67,6 +68,8 @@ targets! {
     qcow: images::qcow2, 300;
     vmdk: images::sparse_vmdk, 300;
     symbols: symbols::in_memory_or_a_file, 100;
+    processes: processes::kernel_structures, 300;
+    programs: processes::program_and_stack, 100;
 }
 
 /// Runs the target that `PMCVM_FUZZ_TARGET` names.

@@ -35,10 +35,19 @@ impl HostCounters {
         })
     }
 
+    /// Of the kind of core that a guest with this plan runs on.
+    pub fn beside(guest: Option<&CounterPlan>) -> Result<Self> {
+        let core_type = guest.and_then(|plan| plan.core_type);
+        Self::survey(|pmu| pmu.core_type == core_type)
+    }
+
+    pub fn event_for(name: &str, guest: Option<&CounterPlan>) -> Result<EventCode> {
+        Self::beside(guest)?.event(name)
+    }
+
     /// The event called `name`, if a counter is left for it beside a guest with this plan.
     pub fn event_beside(name: &str, guest: Option<&CounterPlan>) -> Result<EventCode> {
-        let core_type = guest.and_then(|plan| plan.core_type);
-        let host = Self::survey(|pmu| pmu.core_type == core_type).with_context(|| {
+        let host = Self::beside(guest).with_context(|| {
             format!(
                 "cannot sample {name} (without -e the clock is sampled, which needs no counter)"
             )
@@ -51,7 +60,22 @@ impl HostCounters {
     /// Fits a VM that has yet to boot for sampling by `name`, or fails before it has booted in vain.
     pub fn prepare_sampling(name: &str, config: &mut Config) -> Result<()> {
         Self::event_beside(name, None)?;
-        let counters = host::plan_for(config, || host::GuestKernel::Other)?.counters;
+        let plan = |config: &Config| {
+            Ok::<_, anyhow::Error>(host::plan_for(config, || host::GuestKernel::Other)?.counters)
+        };
+        let mut counters = plan(config)?;
+        // Unless the user has said how many the guest gets, it leaves us one.
+        if let Some(settings) = config
+            .counters
+            .as_mut()
+            .filter(|it| it.general_counters.is_none())
+            && let Some(most @ 1..) = Self::beside(counters.as_ref())?
+                .excess(counters.as_ref())
+                .map(|it| it.1)
+        {
+            settings.general_counters = Some(most.try_into()?);
+            counters = plan(config)?;
+        }
         Self::event_beside(name, counters.as_ref())?;
         // A guest with counters is kept to their kind of core in any case.
         if counters.is_none() {
@@ -103,7 +127,7 @@ impl HostCounters {
         Ok(match event.class {
             EventClass::Cache => self.generic(sys::PERF_TYPE_HW_CACHE, event.config),
             EventClass::Raw => {
-                bail!("{name} is a share of the slots, and cannot be sampled; use -e slots")
+                bail!("{name} is a share of the slots, and has no count of its own; use -e slots")
             }
             _ => self.generic(sys::PERF_TYPE_HARDWARE, event.config),
         })
@@ -133,8 +157,8 @@ impl HostCounters {
         }
     }
 
-    /// Fails unless a general counter is left when the guest uses all of its own.
-    fn ensure_one_is_spare(&self, guest: Option<&CounterPlan>) -> Result<()> {
+    /// If the guest can use every general counter: how many that is, and how many it should have.
+    fn excess(&self, guest: Option<&CounterPlan>) -> Option<(usize, usize)> {
         let in_hardware = |backing: &&Backing| **backing == Backing::Hardware;
         let (general, fixed) = guest.map_or((0, 0), |plan| {
             // A fixed counter that the host lacks stands on a general one.
@@ -150,28 +174,37 @@ impl HostCounters {
             )
         });
         let free = usize::from(self.pmu.free_general);
-        if general + fixed < free {
+        (general + fixed >= free).then(|| (general + fixed, free.saturating_sub(fixed + 1)))
+    }
+
+    fn ensure_one_is_spare(&self, guest: Option<&CounterPlan>) -> Result<()> {
+        let Some((used, most)) = self.excess(guest) else {
             return Ok(());
-        }
-        let remedy = match free.saturating_sub(fixed + 1) {
+        };
+        let remedy = match most {
             0 => "vpmc.enable=FALSE".into(),
             most => format!("vpmc.numGenCtrs={most}"),
         };
         bail!(
-            "profiling by event needs a hardware counter, and none is left: the host has {free} \
-             free and the guest may use {}. Start the VM with `--set {remedy}`, or leave out -e \
+            "profiling by event needs a hardware counter, and none is left: the host has {} \
+             free and the guest may use {used}. Start the VM with `--set {remedy}`, or leave out -e \
              to sample by the clock",
-            general + fixed
+            self.pmu.free_general
         )
     }
 
-    /// How `tax` is to count instructions and cycles.
-    pub fn accounting(&self) -> Result<[(EventCode, Method); 2]> {
+    /// How `tax` is to count instructions and cycles, beside a guest that uses this many counters.
+    pub fn accounting(&self, in_use: u8) -> Result<[(EventCode, Method); 2]> {
         let [instructions, cycles, _] = self.pmu.free_fixed.map(u8::from);
         let free = self.pmu.free_general + instructions + cycles;
         ensure!(
             free >= 4,
             "tax needs 4 hardware counters, and this host has {free} free; `pmcvm host` says what holds the others"
+        );
+        let free = free.saturating_sub(in_use);
+        ensure!(
+            free >= 4,
+            "tax needs 4 hardware counters, and the guest leaves {free}, as it is using {in_use}; stop perf in the guest"
         );
         let method = |counters| match counters {
             ..=2 => Method::HostAroundRun,

@@ -95,20 +95,35 @@ fn ask_perf(identity: Identity, pmu: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Each name is indented by two spaces. Its description and its encoding follow, further in.
-fn parse(listing: &str) -> BTreeMap<String, NamedEvent> {
-    let (mut events, mut name) = (BTreeMap::new(), "");
-    for line in listing.lines() {
+/// The PMU and the terms of one of this very host's events.
+pub fn spelled_by_perf(name: &str) -> Option<(String, String)> {
+    let output = Command::new("perf")
+        .args(["list", "--details", "pmu"])
+        .output()
+        .ok()?;
+    let listing = String::from_utf8_lossy(&output.stdout);
+    let (_, pmu, terms) = encodings(&listing).find(|it| it.0.eq_ignore_ascii_case(name))?;
+    Some((pmu.into(), terms.into()))
+}
+
+/// Each name is indented by two spaces. Its description, and then its PMU and terms, follow further in.
+fn encodings(listing: &str) -> impl Iterator<Item = (&str, &str, &str)> {
+    let mut name = "";
+    listing.lines().filter_map(move |line| {
         let text = line.trim();
         if !line.starts_with("   ") {
             name = text.split(' ').next().unwrap_or_default();
-        } else if let Some((_, terms)) = text.strip_suffix('/').and_then(|it| it.split_once('/'))
-            && let Some(event) = encode(terms).filter(|_| is_model_specific(name))
-        {
-            events.insert(name.to_ascii_lowercase(), event);
+            return None;
         }
-    }
-    events
+        let (pmu, terms) = text.strip_suffix('/')?.split_once('/')?;
+        terms.contains('=').then_some((name, pmu, terms))
+    })
+}
+
+fn parse(listing: &str) -> BTreeMap<String, NamedEvent> {
+    let of_model = encodings(listing).filter(|(name, ..)| is_model_specific(name));
+    (of_model.filter_map(|(name, _, terms)| Some((name.to_ascii_lowercase(), encode(terms)?))))
+        .collect()
 }
 
 /// From terms such as `event=0xc4,umask=0x11`. With an unknown one, the code would be a guess.

@@ -8,6 +8,7 @@ pub mod events;
 pub mod fleet;
 mod kvm_pmu;
 mod local;
+pub mod pmus;
 mod side_effects;
 pub mod stored;
 mod survey;

@@ -26,6 +26,7 @@ use crate::devices::console::Remote;
 use crate::migration::send::{self, Observer, Progress};
 use crate::migration::{Vm, snapshot};
 use crate::profiler::agent::Agent;
+use crate::profiler::protocol::Shares;
 
 const LONGEST_REQUEST: usize = 4096;
 const LONGEST_WAIT_FOR_REQUEST: Duration = Duration::from_secs(10);
@@ -47,7 +48,11 @@ pub struct Server {
 
 impl Server {
     pub fn new(vm: Vm, log: Option<PathBuf>, commands: Option<Arc<dyn Commands>>) -> Arc<Self> {
-        let manifest = &vm.manifest;
+        let (manifest, plan) = (&vm.manifest, vm.manifest.plan.counters.as_ref());
+        let shares = commands.as_ref().map(|it| it.workspace()).map(|it| Shares {
+            root: it.root.unwrap_or("/".into()),
+            writable: it.writable,
+        });
         Arc::new(Self {
             status: Mutex::new(Status {
                 name: manifest.name.clone(),
@@ -55,11 +60,11 @@ impl Server {
                 pid: std::process::id(),
                 vcpus: manifest.vcpus,
                 memory_mib: manifest.memory_mib,
-                freeze_mode: manifest.plan.counters.as_ref().map(|plan| plan.freeze_mode),
+                freeze_mode: plan.map(|plan| plan.freeze_mode),
                 log: log.map(|path| path.display().to_string()),
             }),
             exit: vm.machine.exit_handle().clone(),
-            agent: Agent::new(&vm.machine, &manifest.name, manifest.plan.counters.as_ref()),
+            agent: Agent::new(&vm.machine, &manifest.name, plan, shares),
             console: vm.machine.console(),
             commands,
             vm: Mutex::new(Some(vm)),

@@ -2,23 +2,35 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 use vpmc::CounterUse;
 
+use super::guest::{self, Search};
+use super::host_events::{HostCount, HostCounting, HostEvent};
+use super::linux::btf::Btf;
+use super::linux::vmstat::{self, GuestPaging, VmStat};
 use super::process::{self, Footprint};
 use super::protocol::{Answer, Query, Totals, VcpuTotals};
 use super::target::Target;
 use crate::base::json_lines::misunderstanding;
+
+/// A guest may still be booting, or may never run Linux.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Passes each interval's activity to `report`, with the seconds from the start to its end, until
 /// that returns false or the watching is over.
 pub fn at_intervals(
     vm: &Target,
     interval: Duration,
+    events: &[HostEvent],
     mut report: impl FnMut(f64, Activity) -> Result<bool>,
 ) -> Result<()> {
+    let mut inside = Inside::default();
+    inside.paging(vm, totals(vm)?.reboots)?;
+    let mut host = HostCounting::start(events, vm.pid)?;
     let (mut earlier, mut next, mut time) = (Reading::of(vm)?, Instant::now(), 0.0);
+    host.take();
     vm.begin();
     loop {
         // After a stall there is one long interval, and no burst of short ones.
@@ -28,11 +40,61 @@ pub fn at_intervals(
         }
         let goes_on = vm.wait_until(Some(next))?;
         let now = Reading::of(vm)?;
-        let activity = now.since(&earlier);
+        let activity = Activity {
+            host_events: host.take(),
+            guest_paging: inside.paging(vm, now.totals.reboots)?,
+            ..now.since(&earlier)
+        };
         (earlier, time) = (now, time + activity.seconds);
         if !(report(time, activity)? && goes_on) {
             return Ok(());
         }
+    }
+}
+
+/// Follows the guest's own figures, from whichever boot it is in.
+#[derive(Default)]
+struct Inside {
+    reboots: u64,
+    search: Search,
+    searched: Option<Instant>,
+    /// Once its kernel has been found.
+    counters: Option<Result<VmStat>>,
+    last: Option<vmstat::Totals>,
+}
+
+impl Inside {
+    /// Since the last call.
+    fn paging(&mut self, vm: &Target, reboots: u64) -> Result<Option<GuestPaging>> {
+        if reboots != self.reboots {
+            *self = Self {
+                reboots,
+                ..Self::default()
+            };
+        }
+        let is_due = self.counters.is_none()
+            && self
+                .searched
+                .is_none_or(|it| it.elapsed() >= SEARCH_INTERVAL);
+        self.searched = is_due.then(Instant::now).or(self.searched);
+        if is_due && let Some(kernel) = self.search.kernel(vm, None)? {
+            let find = |btf: &Btf| {
+                VmStat::of(&kernel, btf).context("its kernel lacks CONFIG_VM_EVENT_COUNTERS")
+            };
+            if let Err(cause) = self.counters.insert(guest::with_btf(vm, &kernel, find)?) {
+                log::warn!("the guest's own paging cannot be shown: {cause}");
+            }
+        }
+        let now = self.counters.iter().flatten().find_map(|it| it.read(vm));
+        let before = std::mem::replace(&mut self.last, now);
+        Ok(now.zip(before).and_then(|(now, before)| now.since(before)))
+    }
+}
+
+pub fn totals(vm: &Target) -> Result<Totals> {
+    match vm.ask(&Query::Totals)? {
+        Answer::Totals(totals) => Ok(totals),
+        _ => Err(misunderstanding()),
     }
 }
 
@@ -45,11 +107,8 @@ pub struct Reading {
 
 impl Reading {
     pub fn of(vm: &Target) -> Result<Self> {
-        let Answer::Totals(totals) = vm.ask(&Query::Totals)? else {
-            return Err(misunderstanding());
-        };
         Ok(Self {
-            totals,
+            totals: totals(vm)?,
             faults: process::faults(vm.pid),
             footprint: process::footprint(vm.pid, &vm.about.memory),
         })
@@ -82,6 +141,8 @@ impl Reading {
                 swapped_bytes: self.footprint.map(|it| it.swapped),
             },
             vcpus,
+            guest_paging: None,
+            host_events: Vec::new(),
         }
     }
 }
@@ -92,6 +153,8 @@ pub struct Activity {
     pub state: String,
     pub vcpus: Vec<Vcpu>,
     pub paging: Paging,
+    pub guest_paging: Option<GuestPaging>,
+    pub host_events: Vec<HostCount>,
 }
 
 /// A figure is absent if the VM's process is hidden from ours.

@@ -40,13 +40,23 @@ pub fn faults(pid: u32) -> Option<[u64; 2]> {
     Some([fields.get(7)?.parse().ok()?, fields.get(9)?.parse().ok()?])
 }
 
-/// The threads that serve devices and streams: all but the vCPUs and those that answer us.
+/// The threads that serve devices and streams.
 pub fn serving_threads(pid: u32) -> std::io::Result<Vec<i32>> {
+    threads(pid, |name| !name.starts_with("vcpu"))
+}
+
+/// Those, and the vCPUs.
+pub fn working_threads(pid: u32) -> std::io::Result<Vec<i32>> {
+    threads(pid, |_| true)
+}
+
+/// Never those that answer us.
+fn threads(pid: u32, is_wanted: fn(&str) -> bool) -> std::io::Result<Vec<i32>> {
     let threads = fs::read_dir(format!("/proc/{pid}/task"))?.filter_map(|entry| {
         let entry = entry.ok()?;
         let name = fs::read_to_string(entry.path().join("comm")).ok()?;
-        let serves = !name.starts_with("vcpu") && name.trim_end() != "control";
-        entry.file_name().to_str()?.parse().ok().filter(|_| serves)
+        let counts = is_wanted(&name) && name.trim_end() != "control";
+        entry.file_name().to_str()?.parse().ok().filter(|_| counts)
     });
     Ok(threads.collect())
 }

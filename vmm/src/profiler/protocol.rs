@@ -1,18 +1,24 @@
 //! What a watching command and a VM say to each other, once the control socket has connected them.
 //!
 //! Each query is a line of JSON and gets one back. [`Answer::Bytes`] is followed by that many.
+//! Either side may be of an older release, so queries and fields are only ever added.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vpmc::{CounterPlan, Inspection};
 
+use super::linux::layout::Layout;
 use super::linux::orc;
+use super::sample::Inode;
 
 pub const LONGEST_LINE: u64 = 4 << 20;
 pub const LONGEST_PEEK: usize = 2 << 20;
+pub const MOST_PAGES_AT_ONCE: u16 = 256;
+pub const LARGEST_STACK: usize = 1 << 20;
 /// Samples that wait for the command. Any more are lost.
 pub const MOST_QUEUED_BYTES: usize = 8 << 20;
 
@@ -23,6 +29,18 @@ pub struct About {
     pub counters: Option<CounterPlan>,
     /// Where the guest's memory lies in the VM's process.
     pub memory: Vec<Range<u64>>,
+    /// Whether it knows [`Query::UseRoot`] and the queries after that.
+    #[serde(default)]
+    pub sees_processes: bool,
+    #[serde(default)]
+    pub shares: Option<Shares>,
+}
+
+/// The host's directories that a guest has.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Shares {
+    pub root: OsString,
+    pub writable: Vec<OsString>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -44,6 +62,17 @@ pub enum Query {
     StartAccounting([(EventCode, Method); 2]),
     #[serde(rename = "read_ledger")]
     ReadAccounts,
+    /// From now on, peeks and samples read through the page table at this physical address.
+    UseRoot(u64),
+    UseLayout(Box<Layout>),
+    /// Each page comes as a byte that says whether the guest has it in memory, and then, if so, itself.
+    ReadFile {
+        inode: Inode,
+        first_page: u64,
+        pages: u16,
+    },
+    /// As `StartAccounting`, for a VM that must be left as it is, and whose guest may have counters.
+    StartAccountingBeside([(EventCode, Method); 2]),
 }
 
 #[derive(Deserialize, Serialize)]
@@ -55,6 +84,8 @@ pub enum Answer {
     Totals(Totals),
     Sampling {
         sees_hypervisor: bool,
+        #[serde(default)]
+        sees_exits: bool,
     },
     /// The part of the vCPUs' running time for which the sampled event had no counter.
     Sampled {
@@ -73,6 +104,8 @@ pub struct Totals {
     /// As `pmcvm list` spells it.
     pub state: String,
     pub vcpus: Vec<VcpuTotals>,
+    #[serde(default)]
+    pub reboots: u64,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -110,6 +143,21 @@ pub struct Sampling {
     pub event: Option<EventCode>,
     pub hertz: u32,
     pub idle: bool,
+    /// The most to copy of a program's stack.
+    #[serde(default)]
+    pub stack_bytes: usize,
+    #[serde(default)]
+    pub host_stacks: bool,
+    #[serde(default)]
+    pub exits: Option<Tracepoint>,
+}
+
+/// The host's `kvm_exit`, with the offsets of two fields in its records.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Tracepoint {
+    pub id: u64,
+    pub reason: u16,
+    pub isa: u16,
 }
 
 /// How one event is divided among the places where a vCPU's thread runs.
@@ -132,64 +180,4 @@ pub struct Split {
     pub guest_user: Option<u64>,
     pub host_kernel: u64,
     pub vmm: u64,
-}
-
-/// Where a sample found a vCPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CpuMode {
-    GuestKernel,
-    GuestUser,
-    HypervisorForKernel,
-    HypervisorForUser,
-    Idle,
-    Lost,
-}
-
-/// A sample crosses the socket in binary, as there are thousands a second. Its stack follows it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sample {
-    pub vcpu: u8,
-    pub mode: CpuMode,
-    /// How many samples this stands for.
-    pub count: u32,
-    /// Since sampling began.
-    pub nanoseconds: u64,
-    /// The events that it stands for. By the clock, this is `count`.
-    pub weight: u64,
-}
-
-impl Sample {
-    /// `stack` holds at most [`orc::DEEPEST_STACK`] addresses, innermost first.
-    pub fn encode(&self, stack: &[u64], bytes: &mut Vec<u8>) {
-        bytes.extend([self.vcpu, self.mode as u8, stack.len().to_le_bytes()[0], 0]);
-        bytes.extend(self.count.to_le_bytes());
-        for word in [self.nanoseconds, self.weight].iter().chain(stack) {
-            bytes.extend(word.to_le_bytes());
-        }
-    }
-
-    /// Takes the first from `bytes`.
-    pub fn decode(bytes: &mut &[u8]) -> Option<(Self, Vec<u64>)> {
-        use CpuMode::*;
-        const ALL: [CpuMode; 6] = [
-            GuestKernel,
-            GuestUser,
-            HypervisorForKernel,
-            HypervisorForUser,
-            Idle,
-            Lost,
-        ];
-        let (&[vcpu, mode, depth, _, count @ ..], rest) = bytes.split_first_chunk::<8>()?;
-        let words;
-        (words, *bytes) = rest.split_at_checked(8 * (2 + usize::from(depth)))?;
-        let mut words = (words.as_chunks().0.iter()).map(|&word| u64::from_le_bytes(word));
-        let sample = Self {
-            vcpu,
-            mode: *ALL.get(usize::from(mode))?,
-            count: u32::from_le_bytes(count),
-            nanoseconds: words.next()?,
-            weight: words.next()?,
-        };
-        Some((sample, words.collect()))
-    }
 }

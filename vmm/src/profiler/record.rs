@@ -1,21 +1,28 @@
-//! Collects a VM's samples, and names their frames while the guest's modules are still loaded.
+//! Runs a profile: starts the sampling, collects the samples, and says what is missing from them.
 
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail};
 
+use super::collector::{Collector, Filter};
+use super::guest::{self, Search};
+use super::linux::layout::Layout;
 use super::linux::symbol_file::SymbolFile;
-use super::linux::{IMAGE_AREA, Kernel, Missing};
-use super::protocol::{Answer, CpuMode, Query, Sample, Sampling};
-use super::recording::Recording;
+use super::linux::{IMAGE_AREA, Kernel};
+use super::protocol::{Answer, MOST_QUEUED_BYTES, Query, Sampling};
+use super::recording::{Layer, Recording};
+use super::sample::Sample;
 use super::target::{Target, unless_gone};
+use super::trace::Namers;
+use super::user::Programs;
+use super::user::sources::Sources;
 use crate::base::json_lines::misunderstanding;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// For when deep stacks or many vCPUs would fill the VM's queue.
+const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// While samples fall among modules, their list is read this often.
 const MODULE_INTERVAL: Duration = Duration::from_millis(500);
-/// Searching an image that has no symbols is slow, and it may be half-loaded only so often.
-const MOST_SEARCHES: u32 = 3;
 
 pub struct Options {
     pub sampling: Sampling,
@@ -23,6 +30,9 @@ pub struct Options {
     pub duration: Option<Duration>,
     pub most_bytes: usize,
     pub symbols: Option<SymbolFile>,
+    pub sources: Sources,
+    pub filter: Filter,
+    pub wants_exit_reasons: bool,
 }
 
 pub struct Profile {
@@ -36,12 +46,13 @@ pub struct Profile {
 struct Profiler<'a> {
     vm: &'a Target,
     options: &'a Options,
-    kernel: Result<Kernel, Missing>,
-    searches: u32,
+    search: Search,
+    kernel: Option<Kernel>,
+    /// Or else why not.
+    sees_processes: Result<()>,
+    sees_exits: bool,
     modules_read: Instant,
-    /// Samples from before the kernel was found.
-    unnamed: Vec<(Sample, Vec<u64>)>,
-    room: Option<usize>,
+    collector: Collector<'a>,
     profile: Profile,
 }
 
@@ -50,11 +61,12 @@ pub fn record(vm: &Target, options: &Options) -> Result<(Profile, Result<()>)> {
     let mut profiler = Profiler {
         vm,
         options,
-        kernel: Err(Missing::Image),
-        searches: 0,
+        search: Search::default(),
+        kernel: None,
+        sees_processes: Err(anyhow!("found no Linux in its memory")),
+        sees_exits: false,
         modules_read: Instant::now(),
-        unnamed: Vec::new(),
-        room: Some(options.most_bytes),
+        collector: Collector::new(Programs::new(&options.sources, vm), &options.filter),
         profile: Profile {
             recording: Recording::default(),
             began: SystemTime::now(),
@@ -86,14 +98,20 @@ impl Profiler<'_> {
             }
             self.find_kernel()?;
         }
-        let Answer::Sampling { sees_hypervisor } =
-            vm.ask(&Query::StartSampling(options.sampling))?
+        if let (Err(cause), false) = (&self.sees_processes, options.filter.is_empty()) {
+            bail!("--pid and --comm need the guest's processes, which cannot be read: {cause}");
+        }
+        let Answer::Sampling {
+            sees_hypervisor,
+            sees_exits,
+        } = vm.ask(&Query::StartSampling(options.sampling))?
         else {
             return Err(misunderstanding());
         };
         if options.delay.is_zero() {
             vm.begin();
         }
+        self.sees_exits = sees_exits;
         if !sees_hypervisor {
             self.warn(
                 "perf events are not allowed here, so the hypervisor's time is charged to the guest \
@@ -101,17 +119,20 @@ impl Profiler<'_> {
             );
         }
 
-        let began = Instant::now();
+        let (began, mut interval) = (Instant::now(), POLL_INTERVAL);
         self.profile.began = SystemTime::now();
         let end = options.duration.map(|duration| began + duration);
-        while self.room.is_some() {
-            let next = Instant::now() + POLL_INTERVAL;
+        while !self.is_full() {
+            let next = Instant::now() + interval;
             let goes_on = vm.wait_until(Some(end.map_or(next, |end| end.min(next))))?;
             self.profile.duration = began.elapsed();
             if !goes_on || end.is_some_and(|end| Instant::now() >= end) {
                 break;
             }
-            self.collect()?;
+            interval = match self.collect()? > MOST_QUEUED_BYTES / 16 {
+                true => SHORT_POLL_INTERVAL,
+                false => POLL_INTERVAL.min(2 * interval),
+            };
         }
         if let Some(Answer::Sampled { share_missed }) = unless_gone(vm.ask(&Query::StopSampling))?
             && share_missed > 0.001
@@ -122,74 +143,73 @@ impl Profiler<'_> {
                 100.0 * share_missed
             ));
         }
-        self.collect()
+        self.collect().map(drop)
+    }
+
+    fn is_full(&self) -> bool {
+        self.collector.trace.bytes() >= self.options.most_bytes
     }
 
     fn find_kernel(&mut self) -> Result<()> {
-        if self.kernel.is_ok() || self.searches == MOST_SEARCHES {
+        let vm = self.vm;
+        if self.kernel.is_some() {
             return Ok(());
         }
-        self.vm.ask(&Query::FindKernelSpace)?;
-        self.kernel = Kernel::find(self.vm, self.options.symbols.as_ref());
-        match &mut self.kernel {
-            Ok(kernel) => {
-                kernel.refresh_modules(self.vm);
+        self.kernel = self.search.kernel(vm, self.options.symbols.as_ref())?;
+        let Some(kernel) = &mut self.kernel else {
+            return Ok(());
+        };
+        kernel.refresh_modules(vm);
+        vm.ask(&Query::UnwindWith(kernel.unwind_tables()))?;
+        let found = guest::with_btf(vm, kernel, |btf| {
+            Ok((Layout::of(kernel, btf)?, kernel.vdso(vm, btf)))
+        })?;
+        self.sees_processes = match found {
+            Ok((layout, vdso)) => {
+                vdso.into_iter()
+                    .for_each(|it| self.collector.programs.add_vdso(it));
+                vm.ask(&Query::UseLayout(layout.into()))?;
+                Ok(())
+            }
+            Err(cause) => Err(cause),
+        };
+        Ok(())
+    }
+
+    /// Returns how many bytes were waiting.
+    fn collect(&mut self) -> Result<usize> {
+        let bytes = self.vm.take_samples()?;
+        let (mut rest, mut has_looked) = (&bytes[..], false);
+        while !rest.is_empty() && !self.is_full() {
+            let (sample, stack, context) =
+                Sample::decode(&mut rest).ok_or_else(misunderstanding)?;
+            has_looked = has_looked || self.keep_up_with(&stack)?;
+            self.collector
+                .add(sample, &stack, context, self.kernel.as_ref());
+        }
+        Ok(bytes.len())
+    }
+
+    /// Looks for the kernel or for new modules if `stack` calls for that, and returns whether it did.
+    fn keep_up_with(&mut self, stack: &[u64]) -> Result<bool> {
+        let Some(kernel) = &mut self.kernel else {
+            let is_linuxs = stack.iter().any(|&it| it >= IMAGE_AREA.start);
+            return is_linuxs
+                .then(|| self.find_kernel())
+                .transpose()
+                .map(|it| it.is_some());
+        };
+        let mut in_modules = stack.iter().filter(|&&it| it >= IMAGE_AREA.end).peekable();
+        let is_due = in_modules.peek().is_some()
+            && (self.modules_read.elapsed() >= MODULE_INTERVAL
+                || in_modules.any(|&it| kernel.name_at(it).is_none()));
+        if is_due {
+            self.modules_read = Instant::now();
+            if kernel.refresh_modules(self.vm) {
                 self.vm.ask(&Query::UnwindWith(kernel.unwind_tables()))?;
             }
-            Err(Missing::Symbols) => self.searches += 1,
-            Err(Missing::Image) => {}
         }
-        Ok(())
-    }
-
-    fn collect(&mut self) -> Result<()> {
-        let bytes = self.vm.take_samples()?;
-        let mut rest = &bytes[..];
-        let earlier = self.unnamed.len();
-        while let (Some(room), before @ 1..) = (self.room, rest.len()) {
-            let sample = Sample::decode(&mut rest).ok_or_else(misunderstanding)?;
-            self.room = room.checked_sub(before - rest.len());
-            self.unnamed.extend(self.room.map(|_| sample));
-        }
-        let highest = self.unnamed[earlier..]
-            .iter()
-            .flat_map(|(_, stack)| stack)
-            .max();
-        let highest = highest.copied().unwrap_or(0);
-
-        if highest >= IMAGE_AREA.start {
-            self.find_kernel()?;
-        }
-        if let Ok(kernel) = &mut self.kernel {
-            let is_new =
-                |&address: &u64| address >= IMAGE_AREA.end && kernel.name_at(address).is_none();
-            let is_stale = self.modules_read.elapsed() >= MODULE_INTERVAL;
-            let mut addresses = self.unnamed.iter().flat_map(|(_, stack)| stack);
-            if highest >= IMAGE_AREA.end && (is_stale || addresses.any(is_new)) {
-                self.modules_read = Instant::now();
-                if kernel.refresh_modules(self.vm) {
-                    self.profile.recording.forget_addresses();
-                    self.vm.ask(&Query::UnwindWith(kernel.unwind_tables()))?;
-                }
-            }
-            self.name_frames();
-        }
-        Ok(())
-    }
-
-    fn name_frames(&mut self) {
-        let name_at = |address| match (&self.kernel, &self.options.symbols) {
-            (Ok(kernel), _) => kernel.name_at(address),
-            (Err(_), Some(file)) => file.as_written().name_at(address),
-            (Err(_), None) => Some(format!("{address:#x}")),
-        };
-        for (sample, stack) in self.unnamed.drain(..) {
-            if self.profile.recording.text_bytes() > self.options.most_bytes {
-                self.room = None;
-                break;
-            }
-            self.profile.recording.add(sample, &stack, &name_at);
-        }
+        Ok(is_due)
     }
 
     fn warn(&mut self, text: impl Into<String>) {
@@ -197,46 +217,98 @@ impl Profiler<'_> {
     }
 
     fn finish(mut self) -> Profile {
-        self.name_frames();
-        let count = |is_wanted: fn(CpuMode) -> bool| self.profile.recording.count(is_wanted);
-        let in_kernel =
-            count(|it| matches!(it, CpuMode::GuestKernel | CpuMode::HypervisorForKernel));
-        let (lost, all) = (count(|it| it == CpuMode::Lost), count(|_| true));
-        match (&self.kernel, &self.options.symbols) {
-            (Ok(kernel), _) if kernel.differs_from_file => self.warn(
-                "--symbols has its functions in other places than the guest's kernel, so names are \
-                 likely to be wrong; leave it out, or give the file of this very build",
-            ),
-            (Ok(_), Some(file)) if file.text().is_none() => self.warn(
-                "--symbols lacks _text, so it cannot follow KASLR, and its names are wrong unless \
-                 it is from this boot; give the whole file",
-            ),
-            (Ok(kernel), _) if !kernel.has_orc() => self.warn(
-                "found no ORC tables, so stacks follow frame pointers. If they are cut short, give \
-                 the kernel's System.map with --symbols, or build it with CONFIG_KALLSYMS_ALL",
-            ),
-            (Err(_), None) if in_kernel > 0 => self.warn(
-                "found no Linux symbol table in the guest's memory, so frames are addresses; \
-                 give a System.map or the kernel's ELF file with --symbols",
-            ),
-            _ => {}
+        let (options, is_full) = (self.options, self.is_full());
+        let name_at = |address| match (&self.kernel, &options.symbols) {
+            (Some(kernel), _) => kernel.name_at(address),
+            (None, Some(file)) => file.as_written().name_at(address),
+            (None, None) => Some(format!("{address:#x}")),
+        };
+        let trace = std::mem::take(&mut self.collector.trace);
+        let namers = Namers {
+            kernel: &name_at,
+            user: &|file, offset| self.collector.programs.frames_at(file, offset),
+            sources: &options.sources,
+        };
+        let is_cut;
+        (self.profile.recording, is_cut) = trace.named(&namers, options.most_bytes);
+        if let Some(last) = self.profile.recording.samples().last().filter(|_| is_cut) {
+            self.profile.duration = Duration::from_nanos(last.sample.nanoseconds);
         }
-        if self.room.is_none() {
+
+        let warnings = [
+            self.of_kernel(),
+            self.collector.of_cuts(),
+            self.of_hypervisor(),
+        ];
+        self.profile.warnings.extend(warnings.into_iter().flatten());
+        if is_full || is_cut {
             self.warn(format!(
                 "the profile reached --max-size after {:.1} s, and stopped; raise that, or lower -F",
                 self.profile.duration.as_secs_f64()
             ));
         }
-        if lost > 0 {
-            self.warn(format!(
-                "at least {lost} of {all} samples were lost; lower -F"
-            ));
-        } else if all == 0 {
-            self.warn(
+        let recording = &self.profile.recording;
+        match (
+            recording.count(|it| it == Layer::Lost),
+            recording.count(|_| true),
+        ) {
+            (0, 0) if !options.filter.is_empty() => self.warn(
+                "no sample matches --pid and --comm; without them, `--by process` lists what runs",
+            ),
+            (0, 0) => self.warn(
                 "there are no samples: the guest was idle or paused, or ended before --delay. \
                  --idle shows idle time",
-            );
+            ),
+            (0, _) => {}
+            (lost, all) => self.warn(format!(
+                "at least {lost} of {all} samples were lost; lower -F"
+            )),
         }
         self.profile
+    }
+
+    fn of_kernel(&self) -> Option<String> {
+        let has_frames = self
+            .profile
+            .recording
+            .frames()
+            .any(|it| it.layer == Layer::GuestKernel);
+        let text = match (&self.kernel, &self.options.symbols, &self.sees_processes) {
+            (Some(kernel), ..) if kernel.differs_from_file => {
+                "--symbols has its functions in other places than the guest's kernel, so names are \
+                 likely to be wrong; leave it out, or give the file of this very build"
+            }
+            (Some(_), Some(file), _) if file.text().is_none() => {
+                "--symbols lacks _text, so it cannot follow KASLR, and its names are wrong unless \
+                 it is from this boot; give the whole file"
+            }
+            (Some(_), _, Err(cause)) => {
+                return Some(format!("the guest's programs are all one frame: {cause}"));
+            }
+            (Some(kernel), ..) if !kernel.has_orc() => {
+                "found no ORC tables, so stacks follow frame pointers. If they are cut short, give \
+                 the kernel's System.map with --symbols, or build it with CONFIG_KALLSYMS_ALL"
+            }
+            (None, None, _) if has_frames => {
+                "found no Linux symbol table in the guest's memory, so frames are addresses; \
+                 give a System.map or the kernel's ELF file with --symbols"
+            }
+            _ => return None,
+        };
+        Some(text.into())
+    }
+
+    fn of_hypervisor(&self) -> Option<String> {
+        let reasons = (self.options.wants_exit_reasons && !self.sees_exits).then_some(
+            "For each exit's reason, make /sys/kernel/tracing/events/kvm/kvm_exit readable and run \
+             `sudo sysctl kernel.perf_event_paranoid=-1`, or give --no-exit-reasons.",
+        );
+        let stacks = (!self.options.sampling.host_stacks)
+            .then_some("For the host's stack, run `sudo sysctl kernel.kptr_restrict=0`.");
+        let remedies = Vec::from_iter(reasons.into_iter().chain(stacks)).join(" ");
+        let matters = self.vm.about.sees_processes
+            && self.profile.recording.count(|it| it == Layer::Hypervisor) > 0;
+        (matters && !remedies.is_empty())
+            .then(|| format!("the host hides some of what [hypervisor] was doing. {remedies}"))
     }
 }

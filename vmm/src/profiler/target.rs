@@ -15,9 +15,13 @@ use nix::sys::signal::{SigSet, Signal};
 use super::barrier::BarrierControl;
 use super::linux::Memory;
 use super::protocol::{About, Answer, LONGEST_LINE, LONGEST_PEEK, MOST_QUEUED_BYTES, Query};
+use super::sample::Inode;
+use super::user::contents::PageCache;
 use crate::base::json_lines::{misunderstanding, write_line};
 
 pub const LONGEST_WAIT_FOR_ANSWER: Duration = Duration::from_secs(30);
+/// Each vCPU may add a sample, with new files, to a queue that has just filled.
+const LONGEST_ANSWER: usize = 16 * MOST_QUEUED_BYTES;
 
 /// The VM ended, or migrated away, while it was being watched.
 #[derive(Debug, thiserror::Error)]
@@ -145,7 +149,11 @@ impl Target {
     }
 
     pub fn take_samples(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.ask_for_bytes(&Query::TakeSamples, 2 * MOST_QUEUED_BYTES)?];
+        self.ask_for_all(&Query::TakeSamples)
+    }
+
+    fn ask_for_all(&self, query: &Query) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.ask_for_bytes(query, LONGEST_ANSWER)?];
         self.link
             .borrow_mut()
             .read_exact(&mut bytes)
@@ -181,7 +189,7 @@ fn silence(error: io::Error) -> anyhow::Error {
     }
 }
 
-/// The kernel's image and modules. A failure reads as unmapped memory, and fails the next query.
+/// The kernel's memory. A failure reads as unmapped memory, and fails the next query.
 impl Memory for Target {
     fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
         let mut done = 0;
@@ -197,5 +205,20 @@ impl Memory for Target {
             }
         }
         done
+    }
+}
+
+/// A failure reads as an absent file, and fails the next query.
+impl PageCache for Target {
+    fn pages(&self, inode: Inode, first_page: u64, pages: u16) -> Vec<u8> {
+        let answer = self.ask_for_all(&Query::ReadFile {
+            inode,
+            first_page,
+            pages,
+        });
+        answer.unwrap_or_else(|failure| {
+            self.failure.replace(Some(failure));
+            Vec::new()
+        })
     }
 }

@@ -1,9 +1,11 @@
-//! Where the instructions and cycles of one command went.
+//! Where the instructions and cycles of a command, or of a running VM, went.
+
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::activity::{Exits, Paging, Reading};
+use super::activity::{self, Exits, Paging, Reading};
 use super::agent::LOST;
 use super::perf::{Counter, Scope};
 use super::process;
@@ -54,14 +56,38 @@ pub struct Modes {
     pub vcpu: f64,
 }
 
-/// Counts from the start of the guest's command to its end.
-pub fn measure(vm: &Target, events: [(EventCode, Method); 2]) -> Result<Tax> {
+/// The most counters that a vCPU is using now.
+pub fn counters_in_use(vm: &Target) -> Result<u8> {
+    let vcpus = activity::totals(vm)?
+        .vcpus
+        .into_iter()
+        .filter_map(|it| it.counters);
+    let most = vcpus
+        .map(|it| it.uses.iter().filter(|it| it.is_counting).count())
+        .max();
+    Ok(most.unwrap_or(0).try_into()?)
+}
+
+/// Counts until the watching is over, or for `duration`.
+pub fn measure(
+    vm: &Target,
+    events: [(EventCode, Method); 2],
+    duration: Option<Duration>,
+) -> Result<Tax> {
+    ensure!(
+        vm.about.sees_processes,
+        "an older pmcvm runs {}; start it again, or migrate it",
+        vm.about.name
+    );
     let before = Reading::of(vm)?;
     let devices = DeviceThreads::open(vm.pid, events.map(|(code, _)| code))
         .context("cannot count the VM's device threads")?;
-    vm.ask(&Query::StartAccounting(events))?;
+    vm.ask(&match vm.runs_our_command() {
+        true => Query::StartAccounting(events),
+        false => Query::StartAccountingBeside(events),
+    })?;
     vm.begin();
-    vm.wait_until(None)?;
+    vm.wait_until(duration.map(|it| Instant::now() + it))?;
     let Answer::Accounts(vcpus) = vm.ask(&Query::ReadAccounts)? else {
         return Err(misunderstanding());
     };
@@ -82,6 +108,12 @@ pub fn measure(vm: &Target, events: [(EventCode, Method); 2]) -> Result<Tax> {
     let on_devices = |event: usize| devices[event].host_kernel + devices[event].vmm;
     let total = |event| on_vcpus(event) + on_devices(event);
     let ratio = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
+    let exits = Exits::of_all(&activity.vcpus);
+    ensure!(
+        exits.total > 0,
+        "{} did not run in that time, as it is paused or idle; measure it while it works",
+        vm.about.name
+    );
     ensure!(
         (0..2).all(|event| guest(event) > user(event).unwrap_or(0)),
         "the host's counters saw nothing of the guest's kernel; if this host is a VM, its \
@@ -106,7 +138,7 @@ pub fn measure(vm: &Target, events: [(EventCode, Method); 2]) -> Result<Tax> {
             hybrid: ratio(guest(0), on_vcpus(1)),
             vcpu: ratio(on_vcpus(0), on_vcpus(1)),
         },
-        exits: Exits::of_all(&activity.vcpus),
+        exits,
         returns: activity.vcpus.iter().map(|it| it.returns.total).sum(),
         paging: activity.paging,
         method: Both::from_fn(|event| events[event].1),

@@ -19,6 +19,7 @@ mod handles;
 mod listing;
 mod nodes;
 mod private;
+mod reader;
 mod requests;
 
 use std::collections::BTreeSet;
@@ -40,6 +41,7 @@ use handles::Handles;
 use nodes::{Found, Nodes};
 use private::Private;
 pub use private::{PRIVATE_DIRECTORIES, RUN, View};
+pub use reader::Reader;
 
 pub use self::files::Files;
 use crate::base::input::path_to;

@@ -7,7 +7,10 @@ fn a_name_or_a_command_is_needed_and_only_tax_has_the_statuses_of_run() {
     let desk = Desk::new();
     desk.run("stat").exits(2).says(&["<NAME>"]);
     desk.run("profile -t 1").exits(2).says(&["<NAME>"]);
-    desk.run("tax").exits(125).says(&["<COMMAND>"]);
+    desk.run("tax").exits(125).says(&["<NAME>"]);
+    desk.run("tax web -t 1")
+        .exits(125)
+        .says(&["no VM is named web"]);
     desk.run("tax --memory 0 -- true")
         .exits(125)
         .says(&["--memory"]);
@@ -42,6 +45,13 @@ fn bad_values_are_named() {
             ".json.gz for the Firefox Profiler",
         ),
         ("profile web -o missing/a.svg", "its folder does not exist"),
+        (
+            "profile web --symfs missing",
+            "--symfs missing must be a directory",
+        ),
+        ("profile web --stack-size 8192", "such as 8K"),
+        ("profile web --pid app", "--pid"),
+        ("stat -e nobody/home/ -- true", "no PMU called nobody"),
         ("profile web -o folder.svg", "it is a folder"),
     ] {
         desk.run(arguments).exits(2).says(&[phrase]);

@@ -8,9 +8,9 @@ use std::os::fd::{AsRawFd, RawFd};
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{
     KVM_EXIT_FAIL_ENTRY, KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_IO, KVM_EXIT_IO_IN, KVM_EXIT_MMIO,
-    KVM_EXIT_SHUTDOWN, KVMIO, kvm_run,
+    KVM_EXIT_SHUTDOWN, KVM_EXIT_X86_RDMSR, KVM_EXIT_X86_WRMSR, KVMIO, kvm_run,
 };
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_ioctls::{MsrExitReason, ReadMsrExit, VcpuExit, VcpuFd, WriteMsrExit};
 use vmm_sys_util::ioctl_io_nr;
 
 use crate::machine::RunHook;
@@ -19,8 +19,8 @@ use crate::profiler::protocol::{EventCode, Method, Split};
 
 ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
 
-pub const LOST: &str = "the host took a hardware counter back, or moved a vCPU to another type of core, \
-                        so the counts are incomplete; stop whatever else uses perf there, and try again";
+pub const LOST: &str = "the host or the guest took a hardware counter back, or a vCPU moved to another type of \
+                        core, so the counts are incomplete; stop whatever else uses perf, and try again";
 const CALIBRATIONS: usize = 16;
 
 pub struct Accounting {
@@ -43,8 +43,8 @@ struct Account {
 
 impl Accounting {
     /// Call this on the vCPU's thread.
-    pub fn open(events: [(EventCode, Method); 2]) -> Result<Box<Self>> {
-        let [first, second] = events.map(|(code, method)| Account::open(code, method));
+    pub fn open(events: [(EventCode, Method); 2], is_pinned: bool) -> Result<Box<Self>> {
+        let [first, second] = events.map(|(code, method)| Account::open(code, method, is_pinned));
         let mut accounting = Box::new(Self {
             accounts: [first?, second?],
             runs: 0,
@@ -122,7 +122,7 @@ impl RunHook for Accounting {
 }
 
 impl Account {
-    fn open(code: EventCode, method: Method) -> Result<Self> {
+    fn open(code: EventCode, method: Method, is_pinned: bool) -> Result<Self> {
         let (guest, host) = (Scope::GUEST, Scope::HOST);
         let (direct, shared) = match method {
             Method::Direct => (
@@ -134,7 +134,7 @@ impl Account {
             }
             Method::HostAroundRun => (vec![guest], Some(host)),
         };
-        let open = |scope| Counter::on_this_thread(code, scope);
+        let open = |scope| Counter::on_this_thread(code, scope, is_pinned);
         let direct: std::io::Result<_> = direct.into_iter().map(open).collect();
         let shared = shared
             .map(|scope| MappedCounter::new(open(scope)?))
@@ -186,7 +186,7 @@ impl Account {
     }
 }
 
-/// The exits that a guest without counters can cause.
+/// The exits that pmcvm asks KVM for.
 #[allow(unsafe_code, reason = "the run page is a union")]
 fn exit_in(page: &mut kvm_run) -> VcpuExit<'_> {
     match page.exit_reason {
@@ -212,6 +212,27 @@ fn exit_in(page: &mut kvm_run) -> VcpuExit<'_> {
             match mmio.is_write {
                 0 => VcpuExit::MmioRead(mmio.phys_addr, data),
                 _ => VcpuExit::MmioWrite(mmio.phys_addr, data),
+            }
+        }
+        KVM_EXIT_X86_RDMSR | KVM_EXIT_X86_WRMSR => {
+            let is_read = page.exit_reason == KVM_EXIT_X86_RDMSR;
+            // SAFETY: the reason says which field is valid.
+            let msr = unsafe { &mut page.__bindgen_anon_1.msr };
+            let (reason, index) = (MsrExitReason::from_bits_truncate(msr.reason), msr.index);
+            let (error, data) = (&mut msr.error, &mut msr.data);
+            match is_read {
+                true => VcpuExit::X86Rdmsr(ReadMsrExit {
+                    error,
+                    reason,
+                    index,
+                    data,
+                }),
+                false => VcpuExit::X86Wrmsr(WriteMsrExit {
+                    error,
+                    reason,
+                    index,
+                    data: *data,
+                }),
             }
         }
         KVM_EXIT_FAIL_ENTRY => {

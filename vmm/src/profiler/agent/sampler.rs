@@ -4,25 +4,34 @@
 //! running. Even the clock is such an event: it stands while the thread sleeps, so a halted vCPU
 //! is left alone. A plain timer serves to see idle time, and where perf is forbidden.
 
-use std::cell::Cell;
 use std::io::ErrorKind;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
-use kvm_bindings::KVM_MP_STATE_RUNNABLE;
+use kvm_bindings::{KVM_MP_STATE_RUNNABLE, kvm_regs, kvm_sregs};
 use kvm_ioctls::VcpuFd;
-use vm_memory::{Bytes, GuestAddress};
 use vpmc_kvm::{AddressSpace, KICK_SIGNAL, KickTimer};
 
+use super::guest_view::GuestView;
+use super::ticker::Ticker;
 use crate::base::lock;
-use crate::hv::memory::{GuestRam, PAGE_SIZE};
+use crate::hv::memory::GuestRam;
 use crate::machine::KickHook;
-use crate::profiler::linux::Memory;
+use crate::profiler::linux::capture::Capturer;
+use crate::profiler::linux::layout::Layout;
 use crate::profiler::linux::orc::{Tables, Unwinder};
-use crate::profiler::perf::{self, Overflow, SamplingEvent};
-use crate::profiler::protocol::{CpuMode, MOST_QUEUED_BYTES, Sample, Sampling};
+use crate::profiler::perf::{self, ExitLog, Overflow, SamplingEvent};
+use crate::profiler::protocol::{LARGEST_STACK, MOST_QUEUED_BYTES, Sampling};
+use crate::profiler::sample::{Context, CpuMode, Sample};
+
+/// What the command has found out about the guest's kernel.
+#[derive(Clone, Default)]
+pub struct Knowledge {
+    pub tables: Option<Tables>,
+    pub root: Option<u64>,
+    pub layout: Option<Layout>,
+}
 
 /// Encoded samples of all vCPUs. Nobody waits for anything while holding it.
 pub type Queue = Arc<Mutex<Vec<u8>>>;
@@ -33,7 +42,11 @@ pub struct Sampler {
     event: Option<SamplingEvent>,
     _reminder: Option<KickTimer>,
     ticker: Option<Ticker>,
+    exits: Option<ExitLog>,
+    root: Option<u64>,
+    in_long_mode: Option<kvm_sregs>,
     unwinder: Option<Unwinder>,
+    capturer: Option<Capturer>,
     began: Instant,
     queue: Queue,
     /// The count and weight of samples that found the queue full.
@@ -48,6 +61,7 @@ impl Sampler {
         let event = match SamplingEvent::new(
             wanted.event.unwrap_or(perf::CLOCK),
             wanted.hertz,
+            wanted.host_stacks,
             KICK_SIGNAL,
         ) {
             Ok(event) => Some(event),
@@ -71,10 +85,14 @@ impl Sampler {
             ticker: needs_ticker
                 .then(|| Ticker::new(wanted.hertz))
                 .transpose()?,
+            exits: (wanted.exits.filter(|_| event.is_some())).and_then(|it| ExitLog::new(it).ok()),
             vcpu,
             wanted,
             event,
+            root: None,
+            in_long_mode: None,
             unwinder: None,
+            capturer: None,
             began,
             queue,
             lost: (0, 0),
@@ -88,8 +106,17 @@ impl Sampler {
         self.event.is_some()
     }
 
-    pub fn unwind_with(&mut self, tables: Tables) {
-        self.unwinder = Some(Unwinder::new(tables));
+    pub fn sees_exits(&self) -> bool {
+        self.exits.is_some()
+    }
+
+    pub fn learn(&mut self, known: Knowledge) {
+        self.root = known.root;
+        self.unwinder = known.tables.map(Unwinder::new);
+        if self.capturer.is_none() {
+            let stack_bytes = self.wanted.stack_bytes.min(LARGEST_STACK);
+            self.capturer = (known.layout).map(|it| Capturer::new(it, self.vcpu, stack_bytes));
+        }
     }
 
     /// Returns the thread's running time, and how much of it went unsampled for want of a counter.
@@ -114,33 +141,50 @@ impl Sampler {
         if ticks == 0 && self.overflows.is_empty() {
             return;
         }
-        self.stack.clear();
         let is_halted =
             || (vcpu.get_mp_state()).is_ok_and(|it| it.mp_state != KVM_MP_STATE_RUNNABLE);
         if self.ticker.is_some() && is_halted() {
             // What little the thread has done meanwhile was to be woken by the ticker.
             if self.wanted.idle && ticks > 0 {
-                self.record(CpuMode::Idle, ticks, ticks.into());
+                match self.has_room() {
+                    true => self.record(CpuMode::Idle, ticks, ticks.into(), None),
+                    false => self.lose(ticks, ticks.into()),
+                }
             }
             return;
         }
-        if self.event.is_none() {
-            self.overflows.push(Overflow::GuestKernel { period: 1 });
+        match &mut self.event {
+            Some(event) => event.mark(),
+            None => self.overflows.push(Overflow::GuestKernel { period: 1 }),
         }
+        self.take_samples(vcpu, ram);
+        // This work is the longer the deeper a stack is. It must not add to the next sample's weight,
+        // or bring on one sample after another while the guest never runs.
+        if self
+            .event
+            .as_mut()
+            .is_none_or(SamplingEvent::leave_out_since_mark)
+        {
+            self.due();
+        }
+    }
 
+    fn take_samples(&mut self, vcpu: &VcpuFd, ram: &GuestRam) {
         // The guest has not moved since, so one look at it serves for all.
-        let mut is_in_kernel = None;
-        for number in 0..self.overflows.len() {
-            let (period, for_kernel, for_user) = match self.overflows[number] {
-                Overflow::GuestUser { period } => (period, None, CpuMode::GuestUser),
-                Overflow::GuestKernel { period } => {
-                    (period, Some(CpuMode::GuestKernel), CpuMode::GuestUser)
-                }
-                Overflow::Host { period } => (
+        let (mut overflows, mut seen) = (std::mem::take(&mut self.overflows), None);
+        for overflow in overflows.drain(..) {
+            use CpuMode::*;
+            let (period, for_kernel, for_user, host) = match overflow {
+                Overflow::GuestUser { period } => (period, GuestUser, GuestUser, None),
+                Overflow::GuestKernel { period } => (period, GuestKernel, GuestUser, None),
+                Overflow::Host {
                     period,
-                    Some(CpuMode::HypervisorForKernel),
-                    CpuMode::HypervisorForUser,
-                ),
+                    time,
+                    mut work,
+                } => {
+                    work.exit = self.exits.as_ref().and_then(|log| log.at(time));
+                    (period, HypervisorForKernel, HypervisorForUser, Some(work))
+                }
                 Overflow::Lost { count } => {
                     self.lose(
                         count.try_into().unwrap_or(u32::MAX),
@@ -149,55 +193,75 @@ impl Sampler {
                     continue;
                 }
             };
-            let mode = match for_kernel {
-                None => for_user,
-                Some(for_kernel) => {
-                    match *is_in_kernel.get_or_insert_with(|| self.unwind(vcpu, ram)) {
-                        Some(true) => for_kernel,
-                        Some(false) => for_user,
-                        None => CpuMode::Lost,
-                    }
-                }
-            };
             self.last_weight = self.wanted.event.map_or(1, |_| period);
-            self.record(mode, 1, self.last_weight);
+            // This comes first, since what has been captured must be sent.
+            let found = match self.has_room() {
+                true => seen.get_or_insert_with(|| self.inspect(vcpu, ram)).as_mut(),
+                false => None,
+            };
+            let Some((is_in_kernel, context)) = found else {
+                self.lose(1, self.last_weight);
+                continue;
+            };
+            context.host = host;
+            let mode = if *is_in_kernel { for_kernel } else { for_user };
+            self.record(mode, 1, self.last_weight, Some(context));
         }
+        self.overflows = overflows;
     }
 
     /// Returns whether the guest is in its kernel, and if so fills `stack`.
-    fn unwind(&mut self, vcpu: &VcpuFd, ram: &GuestRam) -> Option<bool> {
-        let special = vcpu.get_sregs().ok()?;
-        if special.ss.dpl != 0 {
-            return Some(false);
-        }
-        let registers = vcpu.get_regs().ok()?;
-        self.stack.push(registers.rip);
-        if let (Some(unwinder), Some(space)) = (&mut self.unwinder, AddressSpace::of(ram, &special))
-        {
-            let last_page = Cell::new(None);
-            unwinder.callers(
-                &StoppedGuest {
-                    space,
-                    ram,
-                    last_page,
-                },
-                &registers,
-                &mut self.stack,
+    fn inspect(&mut self, vcpu: &VcpuFd, ram: &GuestRam) -> Option<(bool, Context)> {
+        let (general, mut context) = (vcpu.get_regs().ok()?, Context::default());
+        let special = self.special_registers(vcpu, &general)?;
+        let is_in_kernel = special.ss.dpl == 0;
+        self.stack.clear();
+        self.stack.extend(is_in_kernel.then_some(general.rip));
+        if let Some(space) = AddressSpace::of(ram, &special) {
+            // Under page-table isolation, the vCPU's own root may map little of the kernel.
+            let space = space.with_root(self.root.unwrap_or(special.cr3));
+            let memory = GuestView::new(
+                space,
+                ram,
+                self.capturer.as_ref().and_then(Capturer::direct_map),
             );
+            if let Some(unwinder) = self.unwinder.as_mut().filter(|_| is_in_kernel) {
+                unwinder.callers(&memory, &general, &mut self.stack);
+            }
+            let capture = |it: &mut Capturer| it.capture(&memory, &general, &special);
+            if let Some((task, program)) = self.capturer.as_mut().and_then(capture) {
+                (context.task, context.program) = (Some(task), program);
+            }
         }
-        Some(true)
+        Some((is_in_kernel, context))
     }
 
-    fn record(&mut self, mode: CpuMode, count: u32, weight: u64) {
+    /// Asking KVM would be a tenth of a sample's cost. In Linux, mostly just the ring has changed.
+    fn special_registers(&mut self, vcpu: &VcpuFd, general: &kvm_regs) -> Option<kvm_sregs> {
+        let ring = self.capturer.as_ref().and_then(|it| it.plain_ring(general));
+        if let Some((mut special, ring)) = self.in_long_mode.zip(ring) {
+            special.ss.dpl = ring;
+            return Some(special);
+        }
+        let special = vcpu.get_sregs().ok()?;
+        self.in_long_mode = Some(special).filter(|it| it.cs.l != 0);
+        Some(special)
+    }
+
+    fn has_room(&self) -> bool {
+        lock(&self.queue).len() < MOST_QUEUED_BYTES
+    }
+
+    fn record(&mut self, mode: CpuMode, count: u32, weight: u64, context: Option<&Context>) {
         let queue = Arc::clone(&self.queue);
         let mut queue = lock(&queue);
-        if queue.len() >= MOST_QUEUED_BYTES {
-            return self.lose(count, weight);
-        }
         self.own_up_to_losses(&mut queue);
         let has_stack = matches!(mode, CpuMode::GuestKernel | CpuMode::HypervisorForKernel);
         let stack = if has_stack { &self.stack[..] } else { &[] };
-        self.sample(mode, count, weight).encode(stack, &mut queue);
+        // The first release's commands ask for no stack, and cannot read a context.
+        let context = context.filter(|_| self.wanted.stack_bytes > 0);
+        self.sample(mode, count, weight)
+            .encode(stack, context, &mut queue);
     }
 
     fn lose(&mut self, count: u32, weight: u64) {
@@ -209,7 +273,8 @@ impl Sampler {
 
     fn own_up_to_losses(&mut self, queue: &mut Vec<u8>) {
         if let (count @ 1.., weight) = std::mem::take(&mut self.lost) {
-            self.sample(CpuMode::Lost, count, weight).encode(&[], queue);
+            self.sample(CpuMode::Lost, count, weight)
+                .encode(&[], None, queue);
         }
     }
 
@@ -237,64 +302,5 @@ impl KickHook for Sampler {
     /// A pause is neither work nor idleness.
     fn after_pause(&mut self) {
         self.due();
-    }
-}
-
-/// Signals this thread at a steady rate, whether it runs or sleeps.
-struct Ticker {
-    _timer: KickTimer,
-    period: Duration,
-    next: Instant,
-}
-
-impl Ticker {
-    fn new(hertz: u32) -> Result<Self> {
-        let period = Duration::from_secs(1) / hertz;
-        let next = Instant::now() + period;
-        Ok(Self {
-            _timer: KickTimer::every(period)?,
-            period,
-            next,
-        })
-    }
-
-    fn due(&mut self) -> u32 {
-        let Some(late) = Instant::now().checked_duration_since(self.next) else {
-            return 0;
-        };
-        let ticks = (1 + late.as_nanos() / self.period.as_nanos())
-            .try_into()
-            .unwrap_or(u32::MAX);
-        self.next += self.period * ticks;
-        ticks
-    }
-}
-
-/// Memory as a vCPU that is out of the guest sees it. A stack's words mostly share a page.
-struct StoppedGuest<'a> {
-    space: AddressSpace<'a, GuestRam>,
-    ram: &'a GuestRam,
-    /// Its virtual address, and its physical one.
-    last_page: Cell<Option<(u64, u64)>>,
-}
-
-impl Memory for StoppedGuest<'_> {
-    fn read_some(&self, address: u64, bytes: &mut [u8]) -> usize {
-        self.space.read_some(address, bytes)
-    }
-
-    /// Fails unless the word is aligned, as those on a stack are.
-    fn word(&self, address: u64) -> Option<u64> {
-        let page = address & !(PAGE_SIZE - 1);
-        let physical = match self.last_page.get() {
-            Some((last, physical)) if last == page => physical,
-            _ => self.space.translate(page)?.0,
-        };
-        self.last_page.set(Some((page, physical)));
-        (self.ram.load(
-            GuestAddress(physical + address % PAGE_SIZE),
-            Ordering::Relaxed,
-        ))
-        .ok()
     }
 }

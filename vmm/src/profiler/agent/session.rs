@@ -4,28 +4,34 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use kvm_bindings::kvm_sregs;
 use nix::time::{ClockId, clock_gettime};
 use vm_memory::{GuestMemory, GuestMemoryRegion};
 use vpmc::CounterPlan;
 use vpmc_kvm::{AddressSpace, TopTable, VmCounters, Watch};
 
 use super::accounting::Accounting;
+use super::guest_view::GuestView;
 use super::kvm_statistics::KvmStatistics;
-use super::sampler::{Queue, Sampler};
+use super::sampler::{Knowledge, Queue, Sampler};
 use crate::base::json_lines::write_line;
 use crate::base::{ExitHandle, lock};
 use crate::hv::memory::GuestRam;
 use crate::machine::{MachineHandle, Restarts, VcpuContext, VcpuHandles};
-use crate::profiler::linux::orc::Tables;
+use crate::profiler::linux::Memory;
+use crate::profiler::linux::files::Files;
 use crate::profiler::protocol::{
-    About, Answer, LONGEST_LINE, LONGEST_PEEK, Query, Returns, Sampling, Totals, VcpuTotals,
+    About, Answer, EventCode, LONGEST_LINE, LONGEST_PEEK, MOST_PAGES_AT_ONCE, Method, Query,
+    Returns, Sampling, Shares, Totals, VcpuTotals,
 };
+use crate::profiler::sample::Inode;
 
 /// What all who watch a VM share.
 pub struct Agent {
@@ -36,10 +42,16 @@ pub struct Agent {
     exit: ExitHandle,
     restarts: Restarts,
     is_sampled: AtomicBool,
+    is_taxed: AtomicBool,
 }
 
 impl Agent {
-    pub fn new(machine: &MachineHandle, name: &str, counters: Option<&CounterPlan>) -> Self {
+    pub fn new(
+        machine: &MachineHandle,
+        name: &str,
+        counters: Option<&CounterPlan>,
+        shares: Option<Shares>,
+    ) -> Self {
         let ram = machine.ram().clone();
         let memory = ram.iter().map(|region| {
             let start = region.as_ptr().addr() as u64;
@@ -50,6 +62,8 @@ impl Agent {
                 name: name.to_owned(),
                 counters: counters.cloned(),
                 memory: memory.collect(),
+                sees_processes: true,
+                shares,
             },
             vcpus: machine.vcpus(),
             counters: machine.counters().clone(),
@@ -57,6 +71,7 @@ impl Agent {
             restarts: machine.restarts(),
             ram,
             is_sampled: AtomicBool::new(false),
+            is_taxed: AtomicBool::new(false),
         }
     }
 
@@ -70,14 +85,15 @@ impl Agent {
             statistics: None,
             watch: None,
             kernel_space: None,
-            tables: None,
+            known: Knowledge::default(),
             queue: Queue::default(),
             is_sampling: false,
             is_accounting: false,
         };
-        let mut reader = BufReader::new(connection);
+        let (mut reader, mut bytes) = (BufReader::new(connection), Vec::new());
         loop {
-            let (mut line, mut bytes) = (String::new(), Vec::new());
+            let mut line = String::new();
+            bytes.clear();
             let Ok(1..) = (&mut reader).take(LONGEST_LINE).read_line(&mut line) else {
                 break;
             };
@@ -106,8 +122,9 @@ struct Session<'a> {
     /// For each vCPU.
     statistics: Option<Arc<[KvmStatistics]>>,
     watch: Option<Watch>,
-    kernel_space: Option<TopTable>,
-    tables: Option<Tables>,
+    /// With the registers that it was found by.
+    kernel_space: Option<(TopTable, kvm_sregs)>,
+    known: Knowledge,
     queue: Queue,
     is_sampling: bool,
     is_accounting: bool,
@@ -121,32 +138,50 @@ impl Session<'_> {
                 vcpus: self.vcpu_totals()?,
                 time: self.began.elapsed(),
                 state: (self.state)(),
+                reboots: self.agent.restarts.so_far(),
             }),
             Query::FindKernelSpace => {
                 let ram = ram.clone();
                 let tables = vcpus.on_each(move |vcpu| {
-                    let space = AddressSpace::of(&ram, &vcpu.fd.get_sregs()?);
-                    Ok(space.and_then(|space| space.top_table()))
+                    let special = vcpu.fd.get_sregs()?;
+                    let space = AddressSpace::of(&ram, &special);
+                    Ok(space.and_then(|space| Some((space.top_table()?, special))))
                 })?;
                 self.kernel_space = tables.into_iter().flatten().next();
+                self.known = Knowledge::default();
                 Answer::Done
             }
             Query::Peek { address, length } => {
-                if let Some(table) = self.kernel_space {
-                    bytes.resize(length.min(LONGEST_PEEK), 0);
-                    let mapped = table.read_some(ram, address, bytes);
-                    bytes.truncate(mapped);
+                bytes.resize(length.min(LONGEST_PEEK), 0);
+                let mapped = match (self.whole_kernel(), self.kernel_space) {
+                    (Some(memory), _) => memory.read_some(address, bytes),
+                    (None, Some((table, _))) => table.read_some(ram, address, bytes),
+                    (None, None) => 0,
+                };
+                bytes.truncate(mapped);
+                Answer::Bytes(bytes.len())
+            }
+            Query::ReadFile {
+                inode,
+                first_page,
+                pages,
+            } => {
+                let pages = pages.min(MOST_PAGES_AT_ONCE).into();
+                if self
+                    .read_file(inode, first_page..first_page.saturating_add(pages), bytes)
+                    .is_none()
+                {
+                    bytes.clear();
                 }
                 Answer::Bytes(bytes.len())
             }
-            Query::UnwindWith(tables) => {
-                self.tables = Some(tables);
-                self.pass_tables_on()?;
-                Answer::Done
-            }
+            Query::UnwindWith(tables) => self.learn(|known| known.tables = Some(tables))?,
+            Query::UseRoot(root) => self.learn(|known| known.root = Some(root))?,
+            Query::UseLayout(layout) => self.learn(|known| known.layout = Some(*layout))?,
             Query::StartSampling(wanted) => self.start_sampling(wanted)?,
             Query::TakeSamples => {
-                let samples = std::mem::take(&mut *lock(&self.queue));
+                let mut samples = ready_buffer(std::mem::take(bytes));
+                std::mem::swap(&mut samples, &mut *lock(&self.queue));
                 // They would get the names that their addresses had in the last boot's kernel.
                 ensure!(
                     self.restarts == self.agent.restarts.so_far(),
@@ -173,15 +208,11 @@ impl Session<'_> {
                     self.agent.about.counters.is_none(),
                     "the guest has counters"
                 );
-                self.is_accounting = true;
-                vcpus.on_each(move |vcpu| {
-                    // As in the freeze modes that count the hypervisor: waiting is not work.
-                    vpmc_kvm::disable_halt_polling(vcpu.vm)?;
-                    vcpu.hooks.run = Some(Accounting::open(events)?);
-                    Ok(())
-                })?;
-                Answer::Done
+                // As in the freeze modes that count the hypervisor: waiting is not work.
+                vcpus.on_each(|vcpu| Ok(vpmc_kvm::disable_halt_polling(vcpu.vm)?))?;
+                self.start_accounting(events)?
             }
+            Query::StartAccountingBeside(events) => self.start_accounting(events)?,
             Query::ReadAccounts => Answer::Accounts(vcpus.on_each(|vcpu| {
                 vcpu.hooks
                     .run_as::<Accounting>()
@@ -189,6 +220,46 @@ impl Session<'_> {
                     .read()
             })?),
         })
+    }
+
+    fn whole_kernel(&self) -> Option<GuestView<'_>> {
+        let (ram, (_, special)) = (&self.agent.ram, self.kernel_space.as_ref()?);
+        let space = AddressSpace::of(ram, special)?.with_root(self.known.root?);
+        Some(GuestView::new(space, ram, None))
+    }
+
+    /// Fails if the file is gone, or has changed.
+    fn read_file(&self, inode: Inode, pages: Range<u64>, bytes: &mut Vec<u8>) -> Option<()> {
+        let files = Files {
+            memory: &self.whole_kernel()?,
+            layout: self.known.layout.as_ref()?,
+        };
+        for page in pages.map(|index| files.page(&inode, index)) {
+            bytes.push(page.is_some().into());
+            bytes.extend(page.unwrap_or_default());
+        }
+        (files.inode_at(inode.address)? == inode).then_some(())
+    }
+
+    fn start_accounting(&mut self, events: [(EventCode, Method); 2]) -> Result<Answer> {
+        let Agent {
+            vcpus,
+            is_taxed,
+            about,
+            ..
+        } = self.agent;
+        ensure!(
+            !is_taxed.swap(true, Ordering::SeqCst),
+            "another `pmcvm tax` is measuring {}; try again when that is over",
+            about.name
+        );
+        self.is_accounting = true;
+        let is_pinned = about.counters.is_none();
+        vcpus.on_each(move |vcpu| {
+            vcpu.hooks.run = Some(Accounting::open(events, is_pinned)?);
+            Ok(())
+        })?;
+        Ok(Answer::Done)
     }
 
     fn vcpu_totals(&mut self) -> Result<Vec<VcpuTotals>> {
@@ -231,32 +302,34 @@ impl Session<'_> {
             about.name
         );
         self.is_sampling = true;
-        let (began, queue, tables) = (Instant::now(), Arc::clone(&self.queue), self.tables.clone());
+        *lock(&self.queue) = ready_buffer(Vec::new());
+        let (began, queue, known) = (Instant::now(), Arc::clone(&self.queue), self.known.clone());
         let sees = vcpus.on_each(move |vcpu| {
             let mut sampler =
                 Sampler::start(vcpu.index.try_into()?, wanted, began, Arc::clone(&queue))?;
-            if let Some(tables) = &tables {
-                sampler.unwind_with(tables.clone());
-            }
-            let sees_hypervisor = sampler.sees_hypervisor();
+            sampler.learn(known.clone());
+            let sees = (sampler.sees_hypervisor(), sampler.sees_exits());
             vcpu.hooks.kick = Some(Box::new(sampler));
-            Ok(sees_hypervisor)
+            Ok(sees)
         })?;
         Ok(Answer::Sampling {
-            sees_hypervisor: !sees.contains(&false),
+            sees_hypervisor: sees.iter().all(|it| it.0),
+            sees_exits: sees.iter().all(|it| it.1),
         })
     }
 
-    fn pass_tables_on(&self) -> Result<()> {
-        if let Some(tables) = self.tables.clone().filter(|_| self.is_sampling) {
+    fn learn(&mut self, change: impl FnOnce(&mut Knowledge)) -> Result<Answer> {
+        change(&mut self.known);
+        if self.is_sampling {
+            let known = self.known.clone();
             self.agent.vcpus.on_each(move |vcpu| {
                 if let Some(sampler) = vcpu.hooks.kick_as::<Sampler>() {
-                    sampler.unwind_with(tables.clone());
+                    sampler.learn(known.clone());
                 }
                 Ok(())
             })?;
         }
-        Ok(())
+        Ok(Answer::Done)
     }
 
     fn leave_sampling(&mut self) {
@@ -265,11 +338,22 @@ impl Session<'_> {
     }
 }
 
+/// An empty one whose pages are in memory, so that a vCPU need not fault them in.
+fn ready_buffer(mut buffer: Vec<u8>) -> Vec<u8> {
+    const USUAL_BYTES: usize = 2 << 20;
+    if buffer.capacity() < USUAL_BYTES {
+        buffer.resize(USUAL_BYTES, 1);
+        buffer.clear();
+    }
+    buffer
+}
+
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         // A vCPU runs its requests in order, so these come before any of the next command's.
         if self.is_accounting {
             self.agent.vcpus.send(|vcpu| vcpu.hooks.run = None);
+            self.agent.is_taxed.store(false, Ordering::SeqCst);
         }
         if self.is_sampling {
             self.agent.vcpus.send(|vcpu| vcpu.hooks.kick = None);

@@ -1,15 +1,24 @@
-//! What a Linux guest's memory says about its kernel: symbols, modules and unwind tables.
+//! What a Linux guest's memory says about its kernel and its processes.
 //!
 //! The guest controls every byte, so each loop and size is bounded, and what does not fit is absent.
 
+mod areas;
+pub mod btf;
+pub mod capture;
+pub mod files;
 pub mod kallsyms;
+pub mod layout;
 pub mod modules;
 pub mod orc;
 pub mod symbol_file;
 pub mod symbols;
+mod task;
+pub mod vmstat;
 
 #[cfg(any(test, fuzzing))]
 pub mod example;
+#[cfg(any(test, fuzzing))]
+pub mod example_process;
 
 use std::ops::Range;
 
@@ -22,6 +31,9 @@ pub const IMAGE_AREA: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
 /// The image starts at a multiple of this, and so does its read-only data if a gap precedes that.
 const BLOCK: usize = 2 << 20;
 const LARGEST_IMAGE: usize = 256 << 20;
+const LARGEST_BTF: u64 = 64 << 20;
+const LARGEST_VDSO: u64 = 1 << 20;
+pub const PAGE: u64 = 4096;
 
 /// Guest memory by virtual address.
 pub trait Memory {
@@ -37,6 +49,20 @@ pub trait Memory {
         self.array(address).map(u64::from_le_bytes)
     }
 
+    fn field(&self, structure: u64, offset: u64) -> Option<u64> {
+        self.word(structure.wrapping_add(offset))
+    }
+
+    fn half_field(&self, structure: u64, offset: u64) -> Option<u32> {
+        (self.array(structure.wrapping_add(offset))).map(u32::from_le_bytes)
+    }
+
+    /// As many of `count` as are mapped.
+    fn words(&self, address: u64, count: usize) -> Vec<u64> {
+        let bytes = self.up_to(address, 8 * count);
+        Vec::from_iter(bytes.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it)))
+    }
+
     fn up_to(&self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
         let mapped = self.read_some(address, &mut bytes);
@@ -48,6 +74,8 @@ pub trait Memory {
 /// A running kernel.
 pub struct Kernel {
     symbols: Symbols,
+    /// Its own symbols, if a file's have replaced them.
+    replaced: Option<Symbols>,
     /// The head of its list of modules.
     module_list: Option<u64>,
     modules: Vec<Module>,
@@ -90,13 +118,52 @@ impl Kernel {
             let ends = [own, given].map(|all| all.address_of("_etext"));
             matches!(ends, [Some(own), Some(given)] if own != given) || !given.lines_up_with(own)
         };
+        let (orc, module_list) = (orc(), landmark("modules"));
+        let differs_from_file = own.as_ref().zip(given.as_ref()).is_some_and(differs);
+        let mut both = given.into_iter().chain(own);
         Ok(Self {
-            orc: orc(),
-            module_list: landmark("modules"),
+            symbols: both.next().ok_or(Missing::Symbols)?,
+            replaced: both.next(),
+            module_list,
             modules: Vec::new(),
-            differs_from_file: own.as_ref().zip(given.as_ref()).is_some_and(differs),
-            symbols: given.or(own).ok_or(Missing::Symbols)?,
+            orc,
+            differs_from_file,
         })
+    }
+
+    pub fn address_of(&self, name: &str) -> Option<u64> {
+        (self.replaced.iter().chain([&self.symbols])).find_map(|all| all.address_of(name))
+    }
+
+    fn symbol_after(&self, address: u64) -> u64 {
+        let symbols = self.replaced.as_ref().unwrap_or(&self.symbols);
+        symbols.next_after(address).unwrap_or(address)
+    }
+
+    /// The physical address of the page table that maps all of the kernel, and no process.
+    pub fn root(&self, memory: &impl Memory) -> Option<u64> {
+        let in_image = self
+            .address_of("init_top_pgt")?
+            .wrapping_sub(IMAGE_AREA.start);
+        Some(in_image.wrapping_add(memory.word(self.address_of("phys_base")?)?))
+    }
+
+    pub fn btf(&self, memory: &impl Memory) -> Option<Vec<u8>> {
+        let start = self.address_of("__start_BTF")?;
+        let length = self.address_of("__stop_BTF")?.checked_sub(start)?;
+        Some(memory.up_to(start, length.min(LARGEST_BTF).try_into().ok()?))
+    }
+
+    /// The shared library that the kernel gives each 64-bit program.
+    pub fn vdso(&self, memory: &impl Memory, btf: &btf::Btf) -> Option<Vec<u8>> {
+        let image =
+            (self.address_of("vdso_image_64")).or_else(|| self.address_of("vdso64_image"))?;
+        let field = |path| memory.field(image, btf.offset(path)?);
+        let length = field("vdso_image.size")?
+            .min(LARGEST_VDSO)
+            .try_into()
+            .ok()?;
+        Some(memory.up_to(field("vdso_image.data")?, length))
     }
 
     /// Returns whether any has been loaded or removed.

@@ -51,19 +51,25 @@ pub struct Table {
 impl Table {
     pub fn address(&self, memory: &impl Memory, number: u64) -> Option<u64> {
         let place = self.addresses.wrapping_add(4 * number);
-        Some(place.wrapping_add_signed(i32::from_le_bytes(memory.array(place)?).into()))
+        Some(place.wrapping_add_signed(memory.half_field(place, 0)?.cast_signed().into()))
     }
 
-    fn entry_for(&self, memory: &impl Memory, address: u64) -> Option<[u8; ENTRY_BYTES]> {
-        let (mut low, mut high) = (0, u64::from(self.count));
+    /// With the code that it is for.
+    fn entry_for(
+        &self,
+        memory: &impl Memory,
+        address: u64,
+    ) -> Option<(Range<u64>, [u8; ENTRY_BYTES])> {
+        let (mut low, mut high, mut code) = (0, u64::from(self.count), self.code.clone());
         while low < high {
             let middle = low.midpoint(high);
-            match self.address(memory, middle)? <= address {
-                true => low = middle + 1,
-                false => high = middle,
+            match self.address(memory, middle)? {
+                start if start <= address => (low, code.start) = (middle + 1, start),
+                end => (high, code.end) = (middle, end),
             }
         }
-        memory.array((self.entries).wrapping_add(ENTRY_BYTES as u64 * low.checked_sub(1)?))
+        let place = (self.entries).wrapping_add(ENTRY_BYTES as u64 * low.checked_sub(1)?);
+        Some((code, memory.array(place)?))
     }
 }
 
@@ -172,15 +178,16 @@ enum Scratch {
 
 pub struct Unwinder {
     tables: Tables,
-    /// By a hash of the address, since a search reads some twenty places in the guest.
-    cache: Vec<(u64, Option<Rule>)>,
+    /// A search reads some twenty places in the guest. So each 64 bytes of code have a place here, for
+    /// the last two rules found there.
+    cache: Vec<[(Range<u64>, Option<Rule>); 2]>,
 }
 
 impl Unwinder {
     pub fn new(tables: Tables) -> Self {
         Self {
             tables,
-            cache: vec![(0, None); CACHED_RULES],
+            cache: vec![Default::default(); CACHED_RULES],
         }
     }
 
@@ -209,17 +216,19 @@ impl Unwinder {
     }
 
     fn rule_for(&mut self, memory: &impl Memory, address: u64) -> Option<Rule> {
-        let hash = ((address ^ address >> 12) & 0xffff_ffff) as usize;
-        let slot = &mut self.cache[hash % CACHED_RULES];
-        if slot.0 != address {
-            let Tables { format, tables } = &self.tables;
-            let rule = match tables.iter().find(|table| table.code.contains(&address)) {
-                Some(table) => (table.entry_for(memory, address)).and_then(|it| format.decode(it)),
-                None => Some(FRAME_POINTER),
-            };
-            *slot = (address, rule);
+        let hash = ((address >> 6 ^ address >> 18) & 0xffff_ffff) as usize;
+        let known = &mut self.cache[hash % CACHED_RULES];
+        if let Some((_, rule)) = known.iter().find(|(code, _)| code.contains(&address)) {
+            return *rule;
         }
-        slot.1
+        let Tables { format, tables } = &self.tables;
+        let Some(table) = tables.iter().find(|table| table.code.contains(&address)) else {
+            return Some(FRAME_POINTER);
+        };
+        let (code, entry) = table.entry_for(memory, address)?;
+        known.swap(0, 1);
+        known[0] = (code, format.decode(entry));
+        known[0].1
     }
 }
 

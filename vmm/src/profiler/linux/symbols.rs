@@ -67,6 +67,11 @@ impl Symbols {
         Some(all.find(|each| self.name(each) == name.as_bytes())?.address)
     }
 
+    pub fn next_after(&self, address: u64) -> Option<u64> {
+        let place = self.symbols.partition_point(|it| it.address <= address);
+        Some(self.symbols.get(place)?.address)
+    }
+
     /// Whether nearly all functions of the image start where a symbol of `other` does. A kernel's
     /// own table leaves out a few.
     pub fn lines_up_with(&self, other: &Self) -> bool {

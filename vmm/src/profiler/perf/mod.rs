@@ -1,5 +1,6 @@
 //! The perf events with which the host measures a VM. The guest's own are in `vpmc`.
 
+mod exit_log;
 mod pace;
 mod sampling_event;
 
@@ -8,6 +9,7 @@ use std::io;
 use vpmc::perf_event::{self, Event, Mapping, RESCHEDULING_NANOS, THIS_THREAD, sys};
 
 use super::protocol::EventCode;
+pub use exit_log::ExitLog;
 pub use sampling_event::{Overflow, SamplingEvent};
 
 pub const CLOCK: EventCode = EventCode {
@@ -55,7 +57,7 @@ impl Scope {
         }
     }
 
-    fn attributes(self, code: EventCode) -> sys::perf_event_attr {
+    pub fn attributes(self, code: EventCode) -> sys::perf_event_attr {
         let mut attributes = perf_event::attributes();
         (attributes.type_, attributes.config) = (code.kind, code.config);
         attributes.config1 = code.selector;
@@ -67,13 +69,14 @@ impl Scope {
     }
 }
 
-/// An event that is pinned, so that the host never multiplexes it.
+/// An event whose count is exact, or else absent.
 pub struct Counter(Event);
 
 impl Counter {
-    pub fn on_this_thread(code: EventCode, scope: Scope) -> io::Result<Self> {
+    /// One that is not pinned gives way to the guest's events.
+    pub fn on_this_thread(code: EventCode, scope: Scope, is_pinned: bool) -> io::Result<Self> {
         let mut attributes = scope.attributes(code);
-        attributes.set_pinned(1);
+        attributes.set_pinned(is_pinned.into());
         Event::open(attributes, THIS_THREAD, None).map(Self)
     }
 
