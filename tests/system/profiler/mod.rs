@@ -1,14 +1,16 @@
-//! `stat`, `profile` and `tax`. All but the slow tests share one boot of the lab.
+//! `stat`, `profile` and `tax`. All but the slow tests and `stacks` share one boot of the lab.
 
 mod profile;
 mod slow;
+mod stacks;
 mod stat;
 mod tax;
 
+use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::Value;
-use system_tests::{Guest, Results, Session, debian_kernel, root};
+use system_tests::{Guest, Results, Session, debian_kernel, root, run};
 
 use crate::common::KNOWN_LOOP;
 
@@ -54,8 +56,13 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         "{}=/usr/bin/everywhere",
         session.input("everywhere").display()
     );
+    let layers = session.compile("layers", "-O2 -g tests/guest/layers.c");
+    let stripped = session.input("bare");
+    run(Command::new("strip").arg("-o").args([&stripped, &layers]));
     let phases = [
         ("touch", "everywhere 0 0 0 0 100"),
+        ("own", "layers compute 1000000"),
+        ("stripped", "stripped compute 1000000"),
         ("random", &format!("{READ_RANDOM}200")),
         (
             "count",
@@ -64,6 +71,8 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
     ];
     let linux = Guest::new("6.12-cloud")
         .with(&everywhere)
+        .with(&format!("{}=/usr/bin/layers", layers.display()))
+        .with(&format!("{}=/usr/bin/stripped", stripped.display()))
         .then("echo ready");
     let linux = (phases.iter()).fold(linux, |guest, (name, commands)| {
         phase(guest, name, commands)
@@ -96,7 +105,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         ),
         (
             "places",
-            "pmcvm profile busy -t 0.3 --symbols \"$IN\"/symbols -o p.folded -o p.svg -o p.json.gz && cp p.* \"$OUT\"",
+            "pmcvm profile busy -t 0.3 --no-exit-reasons --symbols \"$IN\"/symbols -o p.folded -o p.svg -o p.json.gz && cp p.* \"$OUT\"",
         ),
         ("capped", "pmcvm profile busy --max-size 1K --json"),
         ("no-event", "pmcvm profile busy -e bogus"),
@@ -122,6 +131,11 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             &format!("start {linux} --name linux --append pti=on --memory 3584; linux=$!"),
         ),
         ("touch", "phase touch stat linux -I 50 --json"),
+        ("own", "phase own profile linux --comm layers --json"),
+        (
+            "stripped",
+            "install -D \"$IN\"/layers copy/usr/bin/stripped; phase stripped profile linux --symfs copy --json",
+        ),
         (
             "random",
             "phase random profile linux -o random.folded --json && cp random.folded \"$OUT\"",
@@ -182,9 +196,11 @@ fn share(folded: &str, is_wanted: impl Fn(&str) -> bool) -> f64 {
 #[track_caller]
 fn assert_chacha_under_vfs_read(folded: &str) {
     let share = share(folded, |stack| {
-        stack.starts_with("entry_SYSCALL_64")
-            && (stack.split_once(";vfs_read;"))
-                .is_some_and(|(_, callees)| callees.contains("chacha"))
+        (stack.split_once(";vfs_read;")).is_some_and(|(callers, callees)| {
+            callers.starts_with("dd;[guest user];")
+                && callers.contains(";entry_SYSCALL_64")
+                && callees.contains("chacha")
+        })
     });
     println!("ChaCha under vfs_read: {:.1}% of samples", 100.0 * share);
     assert!(share > 0.5, "{share} in {folded}");

@@ -20,6 +20,27 @@ fn stacks_and_names_come_from_the_guests_memory() {
 }
 
 #[test]
+fn a_guests_own_program_is_read_from_its_memory_or_from_symfs() {
+    for (step, file) in [("own", "layers"), ("stripped", "stripped")] {
+        let report = RESULTS.step(step).exits(0).json();
+        let functions = report["user_functions"].as_array().unwrap();
+        let total = |name| {
+            let found = functions
+                .iter()
+                .find(|it| it["name"] == name && it["file"] == file);
+            found.map_or(0.0, |it| it["total_share"].as_f64().unwrap())
+        };
+        assert!(
+            ["_start", "first", "churn [inlined]"]
+                .map(total)
+                .iter()
+                .all(|&it| it > 0.5),
+            "{report}"
+        );
+    }
+}
+
+#[test]
 fn a_command_is_profiled_through_modules_although_it_fails() {
     (RESULTS.step("modules").exits(2).prints(&["samples in"]))
         .says(&["the command ended with status 3"]);
@@ -28,13 +49,16 @@ fn a_command_is_profiled_through_modules_although_it_fails() {
     let stacks = folded
         .lines()
         .filter(|it| it.contains(" [fuse]") && !it.contains("srso_"));
-    let roots = Vec::from_iter(stacks.filter_map(|it| it.split(';').next()));
-    let is_entry = |root: &&str| {
-        ["entry_SYSCALL_64", "asm_", "ret_from_fork"]
+    let callers = Vec::from_iter(stacks.filter_map(|it| it.split(" [fuse]").next()));
+    let has_entry = |callers: &&str| {
+        [";entry_SYSCALL_64", ";asm_", ";ret_from_fork"]
             .iter()
-            .any(|it| root.starts_with(it))
+            .any(|it| callers.contains(it))
     };
-    assert!(roots.len() > 2 && roots.iter().all(is_entry), "{folded}");
+    assert!(
+        callers.len() > 2 && callers.iter().all(has_entry),
+        "{folded}"
+    );
     assert!(!folded.contains("[unknown]"), "{folded}");
 }
 
@@ -49,7 +73,9 @@ fn the_guests_programs_its_kernel_and_the_hypervisor_are_separate_frames() {
     let folded = RESULTS.file("p.folded");
     let exits = format!("{TAMED};[hypervisor]");
     for (stack, least) in [("[guest user]", 0.25), (TAMED, 0.25), (&exits, 0.1)] {
-        let share = share(&folded, |it| it == stack);
+        let share = share(&folded, |it| {
+            it == stack || stack == exits && it.starts_with(stack)
+        });
         assert!(share > least, "{stack} in {folded}");
     }
     assert!(
@@ -115,8 +141,9 @@ fn the_size_cap_ends_a_profile() {
         .exits(0)
         .says(&["reached --max-size"])
         .json();
+    // Each takes 32 bytes, and 96 more for each new frame.
     assert!(
-        (1024 / 32..=1024 / 24).contains(&number(&report["samples"])),
+        (1..1024 / 32).contains(&number(&report["samples"])),
         "{report}"
     );
 }

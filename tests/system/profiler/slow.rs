@@ -1,10 +1,14 @@
 //! What takes more boots than every run of the tests can afford.
 
 use std::collections::BTreeSet;
+use std::process::Command;
 
 use serde_json::Value;
-use system_tests::{Guest, LAB_CPU};
+use system_tests::{Guest, LAB_CPU, Results, install_packages, run};
 
+use super::stacks::{
+    add_guest, assert_agrees_with_perf, assert_paging_agrees, assert_whole_stacks, stacks_session,
+};
 use super::tax::{EVENTS, MIXED, PLACES, assert_agrees, metered};
 use super::{
     READ_RANDOM, assert_chacha_under_vfs_read, lines_of_json, number, on_files, phase, session,
@@ -168,4 +172,43 @@ fn tax_tells_spinning_from_exiting_and_makes_do_with_five_counters() {
             place,
         );
     }
+}
+
+fn whole_stacks_on(cpu: &str, versions: &[&str]) -> Results {
+    let mut session = stacks_session(
+        &format!("watch-stacks-{cpu}"),
+        &format!("--exact --cpu {cpu}"),
+    );
+    for version in versions {
+        add_guest(&mut session, version);
+        session.step("stop", "pmcvm stop dev");
+    }
+    let results = session.run();
+    for version in versions {
+        assert_whole_stacks(&results, version);
+        assert_agrees_with_perf(&results, version);
+        assert_paging_agrees(&results, version);
+    }
+    results
+}
+
+#[test]
+#[ignore = "slow: boots each guest twice"]
+fn stacks_are_whole_in_other_guests_and_pprof_reads_them() {
+    install_packages(&["golang-go"]);
+    let results = whole_stacks_on("zen", &["6.1-cloud", "latest-cloud"]);
+    let mut pprof = Command::new("go");
+    pprof.args("tool pprof -top -noinlines -nodecount=1 -tagfocus=process=^layers-rs$".split(' '));
+    let top = run(pprof.arg(results.path("6.1-cloud.pb.gz")));
+    assert!(
+        top.contains("Type: cycles") && top.ends_with("layers::first"),
+        "{top}"
+    );
+}
+
+/// The rerun on Sapphire Rapids has 6.12.
+#[test]
+#[ignore = "slow: boots each guest twice, on an Intel host"]
+fn so_they_are_on_intel() {
+    whole_stacks_on("sapphire-rapids", &["6.1-cloud", "latest-cloud"]);
 }

@@ -5,6 +5,8 @@
 cp "$IN/everywhere" /srv/
 cat /bin/{sh,grep,sleep,setpriv,script} >/dev/null
 export XDG_CACHE_HOME=$PWD/cache
+# The host's kernel takes the lab a quarter of a minute to list its symbols, and each profile asks.
+cp /proc/kallsyms . && mount --bind kallsyms /proc/kallsyms
 
 go_on() { echo >&7; }
 
@@ -83,14 +85,14 @@ phase() {
   if [ "$2" = profile ]; then
     in_background "$linux" pmcvm "${@:2}"
   else
-    pmcvm "${@:2}" &
-    sleep 0.3
+    pmcvm "${@:2}" >"$1.lines" &
+    eventually test -s "$1.lines"
   fi
   watcher=$!
   go_on
   eventually shows "$1-done"
   kill "$watcher"
-  wait "$watcher"
+  wait "$watcher" && { [ "$2" = profile ] || cat "$1.lines"; }
 }
 
 # on_files KERNEL VERB ARGUMENTS...: runs a verb whose guest has the host's files.
