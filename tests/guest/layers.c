@@ -37,8 +37,11 @@ APART void first(void) { churn(scale * 4); second(); fourth(); sink++; }
 
 APART void run_cpuid(void)
 {
-    for (unsigned round = 0, a, b, c, d; round < scale / 200; round++) {
+    for (unsigned round = 0, noise = 1, a, b, c, d; round < scale / 200; round++) {
         __cpuid(0, a, b, c, d);
+        /* In the lab, samples can keep step with a loop whose rounds are all alike. */
+        noise = noise * 1664525 + 1013904223;
+        churn(noise >> 28);
         sink += a + b + c + d;
     }
 }
