@@ -159,6 +159,17 @@ pub fn assert_whole_stacks(results: &Results, version: &str) {
             "{version}: {frames:?} in\n{lines}"
         );
     }
+    // A module's own table leads out of it. Only a retpoline has no caller on the stack.
+    let in_module = |it: &str| it.contains(" [virtio_") || it.contains(" [fuse]");
+    let is_rooted = |it: &str| {
+        [";entry_SYSCALL_64", ";asm_", ";ret_from_fork"]
+            .iter()
+            .any(|entry| it.contains(entry))
+    };
+    let rooted = share(&folded, |it| in_module(it) && is_rooted(it)) / share(&folded, in_module);
+    println!("{version}: {:.2}% of stacks leave a module", 100.0 * rooted);
+    assert!(rooted > 0.98, "{version}: {rooted} in\n{folded}");
+
     let mut functions = report["user_functions"].as_array().unwrap().iter();
     assert!(functions.any(|it| it["file"] == "vdso"), "{version}");
     let processes = report["processes"].as_array().unwrap().iter();

@@ -50,11 +50,14 @@ impl<'a> GuestView<'a> {
         Some(GuestAddress(known.get().1 + address % PAGE))
     }
 
-    /// Fails unless it is aligned, as the fields of stacks and structures are.
-    fn value<T: ByteValued>(&self, address: u64) -> Option<T> {
-        let physical =
-            (self.translate(address)).filter(|_| address.is_multiple_of(size_of::<T>() as u64))?;
-        let slice = self.ram.get_slice(physical, size_of::<T>()).ok()?;
+    /// One load will do unless it crosses a page's end, as an entry in a module's tables can.
+    fn value<T: ByteValued + Default>(&self, address: u64) -> Option<T> {
+        let size = size_of::<T>();
+        if address % PAGE > PAGE - size as u64 {
+            let mut value = T::default();
+            return (self.read_some(address, value.as_mut_slice()) == size).then_some(value);
+        }
+        let slice = self.ram.get_slice(self.translate(address)?, size).ok()?;
         Some(slice.get_ref(0).ok()?.load())
     }
 }

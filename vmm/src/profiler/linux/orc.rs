@@ -69,6 +69,8 @@ impl Table {
             }
         }
         let place = (self.entries).wrapping_add(ENTRY_BYTES as u64 * low.checked_sub(1)?);
+        // A module's table also has entries for code that is gone, whose place another can take.
+        let code = code.start.max(self.code.start)..code.end.min(self.code.end);
         Some((code, memory.array(place)?))
     }
 }

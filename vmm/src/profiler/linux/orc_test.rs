@@ -100,3 +100,26 @@ fn a_stack_that_goes_round_in_a_circle_ends() {
         126
     );
 }
+
+#[test]
+fn a_rule_is_not_remembered_for_code_beyond_its_table() {
+    let (module, next) = (TEXT, TEXT + 0x20);
+    let mut memory = Pieces::default();
+    // The second entry was for code that ran at loading.
+    let entries = [module, module + 0x1000].map(|code| (code, [8, 0, 0, 0, 5, 2]));
+    memory.put_orc(ADDRESSES, ENTRIES, &entries);
+    memory.put_words(TASK_STACK, &[next + 1, 0, BPF + 1]);
+    let tables = Tables {
+        format: Format::Since6_4,
+        tables: vec![Table {
+            code: module..next,
+            addresses: ADDRESSES,
+            entries: ENTRIES,
+            count: 2,
+        }],
+    };
+    assert_eq!(
+        callers(&memory, tables, [module, TASK_STACK, TASK_STACK + 8]),
+        [next, BPF]
+    );
+}
