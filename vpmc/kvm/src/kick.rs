@@ -87,7 +87,7 @@ impl Drop for KickFlag {
 
 /// Sends [`KICK_SIGNAL`] to the thread that made it at a steady rate, until it is dropped.
 pub struct KickTimer {
-    _timer: Timer,
+    timer: Timer,
 }
 
 impl KickTimer {
@@ -115,10 +115,15 @@ impl KickTimer {
             thread_id: nix::unistd::gettid().as_raw(),
             si_value: 0,
         });
-        let mut timer = Timer::new(clock, event)
+        let timer = Timer::new(clock, event)
             .context("cannot make a timer; raise the limit on pending signals (ulimit -i)")?;
+        let mut timer = Self { timer };
+        timer.restart(period)?;
+        Ok(timer)
+    }
+
+    pub(crate) fn restart(&mut self, period: Duration) -> Result<()> {
         let period = Expiration::Interval(period.into());
-        (timer.set(period, TimerSetTimeFlags::empty())).context("cannot start a timer")?;
-        Ok(Self { _timer: timer })
+        (self.timer.set(period, TimerSetTimeFlags::empty())).context("cannot start a timer")
     }
 }

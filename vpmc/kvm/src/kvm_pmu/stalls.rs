@@ -16,9 +16,12 @@ use crate::KickTimer;
 use crate::error::{Context, Result};
 
 /// Of the vCPU's running time.
-const INTERVAL: Duration = Duration::from_millis(100);
-/// Two equal values may both be what the guest had just written, as it does at each task switch.
-const INTERVALS_TO_BE_SURE: u32 = 2;
+const INTERVAL: Duration = Duration::from_millis(140);
+/// While a counter is under suspicion.
+const SHORT_INTERVAL: Duration = Duration::from_millis(10);
+/// Two equal values may both be what the guest had just written, as it does at each task switch. And
+/// only from the first repeat on do we check that the guest runs.
+const REPEATS_TO_BE_SURE: u32 = 3;
 
 /// Cycles, instructions and branches.
 const INTEL_STEADY_EVENTS: [u64; 3] = [0x3c, 0xc0, 0xc4];
@@ -26,11 +29,19 @@ const AMD_STEADY_EVENTS: [u64; 3] = [0x76, 0xc0, 0xc2];
 
 pub struct StallWatch {
     steady_events: [u64; 3],
-    _timer: KickTimer,
+    timer: KickTimer,
+    interval: Duration,
     last_look: Duration,
     last_registers: kvm_regs,
-    /// Each counter that should have been moving: its MSR, its value, and for how many intervals.
-    suspects: Vec<(u32, u64, u32)>,
+    readings: Vec<Reading>,
+}
+
+/// Of a counter that should be moving.
+struct Reading {
+    msr: u32,
+    value: u64,
+    rings: u64,
+    repeats: u32,
 }
 
 impl StallWatch {
@@ -40,15 +51,16 @@ impl StallWatch {
                 Vendor::Intel => INTEL_STEADY_EVENTS,
                 _ => AMD_STEADY_EVENTS,
             },
-            _timer: KickTimer::while_running(INTERVAL)?,
+            timer: KickTimer::while_running(INTERVAL)?,
+            interval: INTERVAL,
             last_look: Duration::ZERO,
             last_registers: kvm_regs::default(),
-            suspects: Vec::new(),
+            readings: Vec::new(),
         })
     }
 
     pub fn forget(&mut self) {
-        self.suspects.clear();
+        self.readings.clear();
     }
 
     pub fn finds_one(
@@ -59,34 +71,62 @@ impl StallWatch {
     ) -> Result<bool> {
         let now =
             clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).context("cannot read the clock")?;
-        if Duration::from(now) < self.last_look + INTERVAL / 2 {
+        if Duration::from(now) < self.last_look + self.interval / 2 {
             return Ok(false);
         }
         self.last_look = now.into();
-        let (earlier, mut steady) = (
-            std::mem::take(&mut self.suspects),
-            registers.read_controls(vcpu)?,
-        );
+        let mut steady = registers.read_controls(vcpu)?;
         steady.retain(|it| self.is_steady(it, filter));
-        if steady.is_empty() || vcpu.get_mp_state()?.mp_state != KVM_MP_STATE_RUNNABLE {
-            return Ok(false);
+        self.read(vcpu, &steady)?;
+        if self.readings.iter().any(|it| it.repeats > 0) {
+            self.excuse(vcpu)?;
         }
-        if steady.iter().any(|it| it.select & (USR | OS) != USR | OS) {
-            let ring = if vcpu.get_sregs()?.ss.dpl == 0 {
-                OS
-            } else {
-                USR
-            };
-            steady.retain(|it| it.select & ring != 0);
+
+        let repeats = || self.readings.iter().map(|it| it.repeats);
+        let interval = match repeats().any(|it| (1..REPEATS_TO_BE_SURE).contains(&it)) {
+            true => SHORT_INTERVAL,
+            false => INTERVAL,
+        };
+        if std::mem::replace(&mut self.interval, interval) != interval {
+            self.timer.restart(interval)?;
         }
+        Ok(repeats().any(|it| it == REPEATS_TO_BE_SURE))
+    }
+
+    fn read(&mut self, vcpu: &VcpuFd, counters: &[Control]) -> Result<()> {
+        let earlier = std::mem::take(&mut self.readings);
+        if counters.is_empty() {
+            return Ok(());
+        }
+        let values = read_all(vcpu, counters.iter().map(|it| it.counter.value))?;
+        for (control, (msr, value)) in counters.iter().zip(values) {
+            let same = earlier.iter().find(|it| (it.msr, it.value) == (msr, value));
+            self.readings.push(Reading {
+                msr,
+                value,
+                rings: control.select & (USR | OS),
+                repeats: same.map_or(0, |it| it.repeats.saturating_add(1)),
+            });
+        }
+        Ok(())
+    }
+
+    /// Clears the counters whose rings may have run no code.
+    fn excuse(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        let is_awake = vcpu.get_mp_state()?.mp_state == KVM_MP_STATE_RUNNABLE;
+        let ring = match vcpu.get_sregs()?.ss.dpl {
+            0 => OS,
+            _ => USR,
+        };
         let before = std::mem::replace(&mut self.last_registers, vcpu.get_regs()?);
         let has_run = has_retired(&before, &self.last_registers);
-        for (msr, value) in read_all(vcpu, steady.iter().map(|it| it.counter.value))? {
-            let same = (earlier.iter()).find(|it| has_run && (it.0, it.1) == (msr, value));
-            self.suspects
-                .push((msr, value, same.map_or(0, |it| it.2.saturating_add(1))));
+        for reading in &mut self.readings {
+            // At a first repeat, `before` can be from any earlier time.
+            if !is_awake || reading.rings & ring == 0 || reading.repeats > 1 && !has_run {
+                reading.repeats = 0;
+            }
         }
-        Ok(self.suspects.iter().any(|it| it.2 == INTERVALS_TO_BE_SURE))
+        Ok(())
     }
 
     /// Whether any code in its rings would move the counter.
