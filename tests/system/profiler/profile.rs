@@ -15,7 +15,13 @@ fn own_share(report: &Value, name: &str) -> f64 {
 #[test]
 fn stacks_and_names_come_from_the_guests_memory() {
     let step = RESULTS.step("random").exits(0);
-    assert_eq!(step.json()["warnings"], serde_json::json!([]), "{step}");
+    // BusyBox's own code has no unwind tables, and nothing else is missing.
+    assert_eq!(
+        step.json()["warnings"].as_array().unwrap().len(),
+        1,
+        "{step}"
+    );
+    step.prints(&["mostly in busybox, for want of its .eh_frame"]);
     assert_chacha_under_vfs_read(&RESULTS.file("random.folded"));
 }
 
