@@ -147,7 +147,7 @@ fn the_size_cap_ends_a_profile() {
         .exits(0)
         .says(&["reached --max-size"])
         .json();
-    // Each takes 32 bytes, and 96 more for each new frame.
+    // Each takes 32 bytes, and 160 more for each new frame.
     assert!(
         (1..1024 / 32).contains(&number(&report["samples"])),
         "{report}"

@@ -12,8 +12,8 @@ use super::sample::{Exit, Sample, Task};
 use super::user::sources::Sources;
 use super::user::{self, perf_map};
 
-/// What each takes in its table, with room to grow and for its named form.
-const NODE_BYTES: usize = 96;
+/// What each takes in its table, three times over: as that doubles, the heap keeps the old one's room.
+const NODE_BYTES: usize = 160;
 const THREAD_BYTES: usize = 80;
 const NO_CALLER: u32 = u32::MAX;
 
