@@ -28,7 +28,9 @@ start_dev() {
 
 dev() { (cd /srv && pmcvm exec dev -- "$@"); }
 
+# The guest would throttle its slowest samples, which are those with the most stack to copy.
 guests_own_perf() {
+  dev sh -c 'echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent' || return
   dev perf record -q -e cycles:u -c 250007 -m 32M --call-graph dwarf --no-buildid --no-bpf-event -o out/perf.data \
     sh -c './layers all 1000000; ./layers-rs 1000000' && cp /srv/out/perf.data "$OUT"
 }
