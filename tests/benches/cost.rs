@@ -131,7 +131,7 @@ static MAIN: LazyLock<Results> = LazyLock::new(|| {
 #[test]
 fn intel_host_beside_its_kvms_own_pmu() {
     let mut session = Session::in_lab("cost-intel", "--cpu sapphire-rapids");
-    add_qemu(&mut session, "qemu", "tests/stock-qemu");
+    add_qemu(session.allow(1500), "qemu", "tests/stock-qemu");
     let guest = with_perf(base_guest());
     let results = (session.guest("default", &guest, ""))
         .guest("generic", &guest, "--set vpmc.model=generic")
@@ -151,7 +151,7 @@ fn on_the_latest_kernel(cpu: &str) {
     let options = format!("--exact --kernel latest --cpu {cpu}");
     let mut session = Session::in_lab(&format!("cost-latest-{cpu}"), &options);
     let guest = with_perf(base_guest());
-    add_qemu(session.allow(1500), "qemu", "tests/latest-qemu");
+    add_qemu(session.allow(3000), "qemu", "tests/latest-qemu");
     (session.guest("default", &guest, ""))
         .guest("kvm-backend", &guest, KVM_BACKEND)
         .mediate()

@@ -46,10 +46,14 @@ pub struct Cost {
 }
 
 impl Workload {
-    /// Times differ from run to run. In the lab only small costs do, by a task switch or a timer.
+    /// Times differ from run to run. In the lab only small costs do, by a task switch or a timer. One
+    /// switch is a tenth of steady counting, whose mean must be good to 2% for a target of 1.05.
     fn rounds(&self) -> std::ops::Range<u32> {
-        let is_small = matches!(self.name, "steady counting" | "idle guest");
-        0..if *BY_TIME || is_small { 9 } else { 1 }
+        0..match (self.name, *BY_TIME) {
+            (_, true) | ("idle guest", _) => 9,
+            ("steady counting", _) => 36,
+            _ => 1,
+        }
     }
 
     pub fn add_to(&self, mut guest: Guest) -> Guest {
