@@ -107,6 +107,8 @@ static void page(void)
     read_all("/proc/vmstat", before, sizeof before);
     for (long at = 0; at < bytes + (8 << 20); at += 4096)
         area[at % bytes]++;
+    /* While memory is short, the next fault would set off more paging. */
+    munmap(area, bytes);
     sleep(3);
     read_all("/proc/vmstat", after, sizeof after);
     sink += write(1, "paged\n", 6) + read(0, line, 1);
