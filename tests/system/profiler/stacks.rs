@@ -323,7 +323,7 @@ fn what_a_profile_lacks_is_said_once_with_its_remedy() {
     hidden.says(&["kvm_exit readable", "kptr_restrict=0"]);
     let folded = RESULTS.file("symbols-only.folded");
     assert!(
-        folded.contains("run_cpuid;[hypervisor];[exit: CPUID];"),
+        folded.contains(";[hypervisor];[exit: CPUID];"),
         "{folded}"
     );
 }

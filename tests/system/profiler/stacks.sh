@@ -52,7 +52,7 @@ with_little_access() (
   mount -t tmpfs hidden /sys/kernel/tracing
   while_profiled './layers all 100000' -e cycles --by process
   echo 0 >/proc/sys/kernel/kptr_restrict
-  while_profiled './layers all 300000' -e cycles -o symbols-only.folded >/dev/null 2>&1
+  while_profiled './everywhere 0 0 40000 0 0' -e cycles -o symbols-only.folded >/dev/null 2>&1
   cp symbols-only.folded "$OUT"
   umount /sys/kernel/tracing
 )
@@ -90,21 +90,25 @@ host_events() (
   wait $! && cp events.json "$OUT"
 )
 
-tax_of_dev() {
-  local tax
-  in_background "$dev_pid" pmcvm tax dev --json -o dev-tax.json
+# while_taxed FILE COMMAND...
+while_taxed() {
+  local tax status
+  : >tax.err
+  pmcvm tax dev --json -o "$1" 2>tax.err &
   tax=$!
-  dev ./everywhere 100000000 160000 40000 200000 0
-  kill "$tax"
-  wait "$tax" && cp dev-tax.json "$OUT"
-}
-
-# The guest's counters come first, so its counts stay exact.
-tax_beside_perf() {
-  local tax
-  in_background "$dev_pid" pmcvm tax dev
-  tax=$!
-  dev perf stat -x, --log-fd 1 -e instructions:u,branches:u ./known-loop
+  # It says so just before it opens its events.
+  eventually grep -q measuring tax.err && sleep 0.2
+  dev "${@:2}"
   kill "$tax"
   wait "$tax"
+  status=$?
+  cat tax.err >&2
+  return $status
+}
+
+tax_of_dev() { while_taxed dev-tax.json ./everywhere 100000000 160000 40000 200000 0 && cp dev-tax.json "$OUT"; }
+
+# The guest's counters come first, so its counts stay exact. Three are too many for either vendor's host.
+tax_beside_perf() {
+  while_taxed beside.json perf stat -x, --log-fd 1 -e instructions:u,branches:u,branch-misses:u ./known-loop
 }
