@@ -17,7 +17,7 @@ const KVM_BACKEND_TARGET: f64 = 1.05;
 const LEAST_TO_JUDGE: f64 = 1e6;
 const WITHOUT_PERF: [&str; 3] = [SPIN, "cpuid 2000", "sleep 1000"];
 /// Without perf the costs are so small that one stray timer on the host moves them by 2%.
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 21;
 
 const KERNEL: &str = "6.12";
 

@@ -47,11 +47,11 @@ pub struct Cost {
 
 impl Workload {
     /// Times differ from run to run. In the lab only small costs do, by a task switch or a timer. One
-    /// switch is a tenth of steady counting, whose mean must be good to 2% for a target of 1.05.
+    /// of those is a tenth of such a cost, whose mean must be good to 2% for a target of 1.05.
     fn rounds(&self) -> std::ops::Range<u32> {
-        0..match (self.name, *BY_TIME) {
-            (_, true) | ("idle guest", _) => 9,
-            ("steady counting", _) => 36,
+        0..match self.name {
+            _ if *BY_TIME => 9,
+            "steady counting" | "idle guest" => 36,
             _ => 1,
         }
     }
