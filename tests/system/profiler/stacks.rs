@@ -322,10 +322,7 @@ fn what_a_profile_lacks_is_said_once_with_its_remedy() {
     );
     hidden.says(&["kvm_exit readable", "kptr_restrict=0"]);
     let folded = RESULTS.file("symbols-only.folded");
-    assert!(
-        folded.contains(";[hypervisor];[exit: CPUID];"),
-        "{folded}"
-    );
+    assert!(folded.contains(";[hypervisor];[exit: CPUID];"), "{folded}");
 }
 
 /// The lab's time stamp counter ticks once in a nanosecond.
