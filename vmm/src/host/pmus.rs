@@ -12,6 +12,7 @@ use super::counters::HostCounters;
 use super::event_names::spelled_by_perf;
 use crate::config::cpu_list;
 use crate::profiler::host_events::{HostEvent, Part};
+use crate::profiler::perf::Scope;
 use crate::profiler::protocol::EventCode;
 
 const DEVICES: &str = "/sys/bus/event_source/devices";
@@ -102,11 +103,8 @@ fn add_named(
     event.unit = code.filter(|it| it.config < 2).map(|_| "ns".into());
     let failure = match code.map_or_else(|| of_core(name), Ok) {
         Ok(code) => {
-            let mut attributes = perf_event::attributes();
-            (attributes.type_, attributes.config) = (code.kind, code.config);
-            attributes.config1 = code.selector;
             event.parts.push(Part {
-                attributes,
+                attributes: Scope::ALL.attributes(code),
                 cpus: Vec::new(),
             });
             return Ok(());

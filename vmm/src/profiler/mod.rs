@@ -13,7 +13,7 @@ mod guest;
 pub mod host_events;
 pub mod hypervisor;
 pub mod linux;
-mod perf;
+pub mod perf;
 mod process;
 pub mod protocol;
 pub mod ranking;

@@ -122,10 +122,8 @@ impl<M: Memory> Cpu<'_, M> {
         self.memory.field(self.area, address)
     }
 
-    /// Its words are not aligned.
     fn in_tss(&self, offset: u64) -> Option<u64> {
-        let address = self.area.wrapping_add(self.layout.tss).wrapping_add(offset);
-        self.memory.array(address).map(u64::from_le_bytes)
+        self.variable(self.layout.tss.wrapping_add(offset))
     }
 }
 

@@ -49,7 +49,7 @@ impl EhFrame {
             let bytes = file.read(segment.p_offset, segment.p_filesz)?.bytes;
             if let Ok(parsed) = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8) {
                 start = start.or(Some((parsed.eh_frame_ptr().direct().ok()?, u64::MAX)));
-                header = parsed.table().is_some().then_some(bytes.clone());
+                header = parsed.table().is_some().then_some(bytes);
             }
         }
         let (address, length) = start?;
