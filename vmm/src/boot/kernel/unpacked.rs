@@ -4,12 +4,12 @@
 //! The copies are only a cache: whatever goes wrong here, the bzImage still boots.
 
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufWriter, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use twox_hash::XxHash3_64;
 
 use super::{KernelFile, cache};
 use crate::base::compression::Compression;
@@ -39,10 +39,9 @@ pub(super) fn cached_in(directory: &Path, kernel: &KernelFile) -> Result<File> {
 
     cache::ensure_ours(directory)?;
 
-    // Not a CRC: the stream holds its own, which can cancel out.
-    let mut hash = DefaultHasher::new();
-    hash.write(stream);
-    let name = format!("{}-{:016x}", kernel.release()?, hash.finish());
+    // Every boot hashes these megabytes, so the hash must be fast. But it cannot be a CRC: the
+    // stream holds its own, which can cancel out.
+    let name = format!("{}-{:016x}", kernel.release()?, XxHash3_64::oneshot(stream));
     let path = directory.join(&name);
     if !path.metadata().is_ok_and(|copy| copy.len() == size) {
         cache::make_room(directory)?;
