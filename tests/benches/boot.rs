@@ -2,12 +2,17 @@
 //! reboots at once. Times are the lab's, where an instruction takes a nanosecond.
 
 use std::process::Command;
+use std::{env, fs};
 
-use system_tests::{Session, debian_kernel, install_packages, run};
+use system_tests::{Output, Session, debian_kernel, install_packages, root, run};
 
 const KERNELS: [&str; 4] = ["6.1-cloud", "6.12-cloud", "6.12", "6.1"];
 const LARGEST_SHARE_OF_QEMU: f64 = 0.5;
 const MOST_OWN_KIB: u64 = 10 * 1024;
+/// The lab's clock can only leap forwards, so the fastest of these runs is the truest.
+const ROUNDS: u32 = 5;
+/// Names another build of pmcvm, which takes turns with this one and must not be faster.
+const EARLIER_BUILD: &str = "PMCVM_BENCH_BEFORE";
 
 const TRIVIAL_INIT: &str = "
 .globl _start
@@ -19,10 +24,10 @@ _start: mov $169, %eax; mov $0xfee1dead, %edi; mov $0x28121969, %esi; mov $0x012
 const FUNCTIONS: &str = r#"
 cd /srv; export XDG_CACHE_HOME=/run/cache
 idle_ms() { local idle; read -r _ idle </proc/uptime; echo $(( 10#${idle/./} * 10 )); }
+elapsed() { echo "$1=$(( (${EPOCHREALTIME/./} - start) / 1000 )) $1-idle=$(( $(idle_ms) - idle ))"; }
 timed() {
     local idle=$(idle_ms) start=${EPOCHREALTIME/./}
-    "${@:2}" >/dev/null || return
-    echo "$1=$(( (${EPOCHREALTIME/./} - start) / 1000 )) $1-idle=$(( $(idle_ms) - idle ))"
+    "${@:2}" >/dev/null && elapsed "$1"
 }
 qemu() {
     "$QEMU" -accel kvm -cpu host -m 512 -nodefaults -display none -no-reboot -serial stdio \
@@ -32,11 +37,11 @@ qemu() {
 # The first run unpacks the kernel. Its time is until the command speaks, and its memory is all that is
 # then resident but the guest's 512 MiB.
 first_run() {
-    local start=${EPOCHREALTIME/./}
+    local idle=$(idle_ms) start=${EPOCHREALTIME/./}
     coproc VM { exec pmcvm run --kernel "$1" -- sh -c 'echo; read -r _'; }
     local id=$VM_PID
     read -r _ <&"${VM[0]}"
-    echo "first=$(( (${EPOCHREALTIME/./} - start) / 1000 ))"
+    elapsed first
     # Whatever the kernel has merged into the guest's mapping counts as resident.
     awk '/^Size:/ {beyond = $2 - 512 * 1024} /^Rss:/ {kib += beyond < 0 ? $2 : beyond} END {print "own=" kib}' /proc/$id/smaps
     echo >&"${VM[1]}"; wait $id
@@ -48,14 +53,28 @@ warm_up() {
     touch -c "$QEMU" "$IN/initrd" "$1" /bin/{sh,grep,true} /etc/ld.so.cache /lib64/*
     XDG_CACHE_HOME= HOME= pmcvm run --kernel "$1" -- sh -c /bin/true && "$QEMU" --version
 }
+rounds() {
+    local round
+    # Each build may have its own unpacked copy of the kernel.
+    [ ! -e /run/before ] || /run/before run --kernel "$1" -- true || return
+    for ((round = 0; round < ROUNDS; round++)); do
+        timed ours-$round pmcvm run --kernel "$1" -- true || return
+        [ ! -e /run/before ] || timed before-$round /run/before run --kernel "$1" -- true || return
+    done
+}
 compare() {
     touch -c "$1" "${1%/*}"/lib/modules/*/{modules.*,kernel/{fs/{fuse,overlayfs},drivers/{virtio,char}}/*.ko*}
-    { first_run "$1" && timed ours pmcvm run --kernel "$1" -- true && timed stock qemu "$1"; } >/run/figures 2>&1
+    { first_run "$1" && rounds "$1" && timed stock qemu "$1"; } >/run/figures 2>&1
     local status=$?
     cat /run/figures
     return $status
 }
 "#;
+
+fn fastest(output: &Output, build: &str) -> u64 {
+    let times = (0..ROUNDS).map(|round| output.value(&format!("{build}-{round}")));
+    times.min().unwrap()
+}
 
 #[test]
 fn a_trivial_command() {
@@ -67,25 +86,40 @@ fn a_trivial_command() {
     run(Command::new("sh").args(["-c", pack]).arg(session.input("")));
 
     let images = KERNELS.map(|version| debian_kernel(version).join("vmlinuz"));
-    let warm_up = format!("QEMU={qemu:?}\n{FUNCTIONS}\nwarm_up {:?}", images[0]);
-    session.step("warm-up", &warm_up);
+    let earlier_build = env::var_os(EARLIER_BUILD).map(|path| root().join(path));
+    if let Some(path) = &earlier_build {
+        fs::copy(path, session.input("before")).expect(EARLIER_BUILD);
+        session.step("before", "cp \"$IN\"/before /run");
+    }
+    let settings = format!("QEMU={qemu:?} ROUNDS={ROUNDS}");
+    session.step(
+        "warm-up",
+        &format!("{settings}\n{FUNCTIONS}\nwarm_up {:?}", images[0]),
+    );
     for (version, image) in KERNELS.iter().zip(&images) {
         session.step(version, &format!("compare {image:?}"));
     }
     let results = session.run();
     results.step("warm-up").exits(0);
 
-    println!("kernel      pmcvm ms  QEMU ms  of which idle  share  first run ms  own KiB");
+    println!("kernel      pmcvm ms  QEMU ms  share  first run ms  own KiB  earlier build ms");
     let met = KERNELS.map(|version| {
         let output = results.step(version).exits(0);
-        let [ours, stock, idle, first, own] =
-            ["ours", "stock", "stock-idle", "first", "own"].map(|name| output.value(name));
+        let (ours, own) = (fastest(&output, "ours"), output.value("own"));
+        // These run only once, so the clock's leaps are taken out.
+        let [first, stock] =
+            ["first", "stock"].map(|it| output.value(it) - output.value(&format!("{it}-idle")));
         let share = ours as f64 / stock as f64;
-        println!("{version:10}  {ours:8}  {stock:7}  {idle:13}  {share:5.2}  {first:12}  {own:7}");
-        share <= LARGEST_SHARE_OF_QEMU && own < MOST_OWN_KIB
+        let before = earlier_build.is_some().then(|| fastest(&output, "before"));
+        let shown = before.map_or("-".into(), |time| time.to_string());
+        println!(
+            "{version:10}  {ours:8}  {stock:7}  {share:5.2}  {first:12}  {own:7}  {shown:>16}"
+        );
+        share <= LARGEST_SHARE_OF_QEMU && own < MOST_OWN_KIB && before.is_none_or(|it| ours <= it)
     });
     assert!(
         !met.contains(&false),
-        "the targets are {LARGEST_SHARE_OF_QEMU} of QEMU's time and {MOST_OWN_KIB} KiB"
+        "the targets are {LARGEST_SHARE_OF_QEMU} of QEMU's time, {MOST_OWN_KIB} KiB, and no more \
+         time than an earlier build takes"
     );
 }
