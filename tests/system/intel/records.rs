@@ -10,6 +10,10 @@ use crate::migration;
 const RECORD: &str = "perf record -q -N --no-bpf-event -o data";
 /// The guest is moved while this samples.
 const MOVED: &str = "sh -c 'echo ready >/dev/console; read -r _ </dev/console; exec records'";
+/// KVM can reset the LBR when a vCPU is preempted. Tasks of one real-time priority do not preempt each other.
+const UNDISTURBED: &str = "chrt --fifo --pid 1 $$";
+/// KVM can stop a precise event on counter 0 for good, so an event that never overflows takes that counter.
+const PRECISE_LOADS: &str = "-c 1000 -e '{cpu/r83d0,period=1000000000/u,r83d0:upp}'";
 
 fn run(cpu: &str, checks: &[(&str, &str, &str, &str)]) -> Results {
     let host = format!("--cpu {cpu} --precise --skid 20");
@@ -26,10 +30,12 @@ fn run(cpu: &str, checks: &[(&str, &str, &str, &str)]) -> Results {
     let kvm = "--set vpmc.backend=kvm --freeze-mode guest";
     let results = session
         .step("host", "pmcvm host")
+        .step("undisturbed", UNDISTURBED)
         .step("boot", &format!("start {boot} --name a --memory 160 {kvm}"))
         .step("move", "pmcvm check vm:a local && move a")
         .step("guest", "finish")
         .run();
+    results.step("undisturbed").exits(0);
     results.step("move").exits(0);
     common::assert_clean_log(&results.step("guest"));
     results
@@ -59,7 +65,7 @@ fn precise_samples_land_on_their_instruction_and_plain_ones_do_not() {
                 "records",
                 "ip,sym",
             ),
-            ("precise", "-c 1000 -e r83d0:upp", MOVED, "ip,sym"),
+            ("precise", PRECISE_LOADS, MOVED, "ip,sym"),
         ],
     );
     results.step("host").prints(&["emulated, with PEBS;"]);
