@@ -23,6 +23,7 @@ const BUSY: &str = "wrmsr <select 0> 0x4300<cycles>\nready: tsc\nprint\nrepeat 1
 /// The bare-metal guest is linked at 2 MiB.
 const SYMBOLS: &str = "0000000000200000 T <b>all;of\x1b[1mit\n";
 const ROUNDS_BY_EVENT: usize = 3;
+const WEIGHING_HERTZ: u64 = 2000;
 const READ_RANDOM: &str = "dd if=/dev/urandom of=/dev/null bs=64k count=";
 
 fn session(name: &str, options: &str) -> Session {
@@ -84,8 +85,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         session.step(
             &format!("weights-{round}"),
             &format!(
-                "watched_spin instructions {short} --set vpmc.numGenCtrs=4 >/dev/null &&
-                 sed -n 's/^.guest user. /user=/p' instructions.folded"
+                "weighed_spin weights-{round} {WEIGHING_HERTZ} {short} --set vpmc.numGenCtrs=4"
             ),
         );
     }
@@ -181,15 +181,16 @@ fn number(value: &Value) -> u64 {
         .unwrap_or_else(|| panic!("{value} is not a count"))
 }
 
-/// The part of a folded profile's weight that is in stacks which are wanted.
+/// The weight of those stacks in a folded profile which are wanted.
+fn weight(folded: &str, is_wanted: impl Fn(&str) -> bool) -> u64 {
+    (folded.lines().map(|line| line.rsplit_once(' ').unwrap()))
+        .filter(|(stack, _)| is_wanted(stack))
+        .map(|(_, weight)| weight.parse::<u64>().unwrap())
+        .sum()
+}
+
 fn share(folded: &str, is_wanted: impl Fn(&str) -> bool) -> f64 {
-    let (mut wanted, mut all) = (0.0, 0.0);
-    for (stack, weight) in folded.lines().map(|line| line.rsplit_once(' ').unwrap()) {
-        let weight: f64 = weight.parse().unwrap();
-        wanted += if is_wanted(stack) { weight } else { 0.0 };
-        all += weight;
-    }
-    wanted / all
+    weight(folded, is_wanted) as f64 / weight(folded, |_| true) as f64
 }
 
 /// For a guest that reads `/dev/urandom`.

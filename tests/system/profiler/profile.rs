@@ -3,7 +3,10 @@
 use serde_json::Value;
 use system_tests::{LAB_CPU, assert_near};
 
-use super::{RESULTS, ROUNDS_BY_EVENT, assert_chacha_under_vfs_read, lines_of_json, number, share};
+use super::{
+    RESULTS, ROUNDS_BY_EVENT, WEIGHING_HERTZ, assert_chacha_under_vfs_read, lines_of_json, number,
+    share, weight,
+};
 
 const TAMED: &str = "<b>all:of?(1mit";
 
@@ -96,10 +99,8 @@ fn the_guests_programs_its_kernel_and_the_hypervisor_are_separate_frames() {
 fn an_event_is_sampled_only_on_a_counter_that_the_guest_leaves() {
     RESULTS.step("by-event").exits(0);
     let folded = RESULTS.file("instructions.folded");
-    let weight = folded
-        .lines()
-        .find_map(|line| line.strip_prefix("[guest user] ")?.parse().ok());
-    assert_near(weight.unwrap_or(0), 100_000_000, 10.0, &folded);
+    let in_user = weight(&folded, |it| it == "[guest user]");
+    assert_near(in_user, 100_000_000, 10.0, &folded);
     RESULTS.step("no-event").exits(2).says(&["is not an event"]);
     RESULTS.step("no-spare").exits(2).says(&[
         "none is left",
@@ -108,11 +109,26 @@ fn an_event_is_sampled_only_on_a_counter_that_the_guest_leaves() {
 }
 
 /// The loop lies between two stretches of the hypervisor's work, and each border splits one sample.
+/// Within it, the host's interrupts and the sampling itself add about 3%. Whether a sample falls in
+/// those is chance, so the hypervisor's frames above the loop are weighed with it.
 #[test]
 fn a_sample_weighs_what_was_counted_since_the_last_from_the_start_of_a_profile() {
+    const LOOP: u64 = 20_000_000;
+    // The lab runs one instruction in a nanosecond.
+    const PERIOD: u64 = 1_000_000_000 / WEIGHING_HERTZ;
     for round in 0..ROUNDS_BY_EVENT {
-        let step = RESULTS.step(&format!("weights-{round}")).exits(0);
-        assert_near(step.value("user"), 20_000_000, 7.0, &step);
+        RESULTS.step(&format!("weights-{round}")).exits(0);
+        let [folded, samples] =
+            ["folded", "json"].map(|kind| RESULTS.file(&format!("weights-{round}.{kind}")));
+        let in_loop = weight(&folded, |it| it.starts_with("[guest user]"));
+        assert!(
+            (LOOP - PERIOD..=LOOP + LOOP / 100 * 7).contains(&in_loop),
+            "{in_loop} in {folded}"
+        );
+        let samples: Value = serde_json::from_str(&samples).unwrap();
+        let weights = &samples["threads"][0]["samples"]["weight"];
+        let heaviest = weights.as_array().unwrap().iter().map(number).max();
+        assert!(heaviest.unwrap() <= PERIOD + PERIOD / 4, "{weights}");
     }
 }
 

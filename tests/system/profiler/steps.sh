@@ -37,6 +37,18 @@ watched_spin() {
   wait "$stat" && wait "$profile" && cp "$1".{stat,folded} "$OUT" && finish
 }
 
+# weighed_spin NAME HERTZ VM...: the same guest under a profile alone, which is kept as stacks and as single samples.
+weighed_spin() {
+  local profile
+  start "${@:3}" --name spin
+  in_background $! pmcvm profile spin -e instructions -F "$2" -o "$1.folded" -o "$1.json.gz"
+  profile=$!
+  go_on
+  eventually shows instructions=
+  kill "$profile"
+  wait "$profile" && finish && gunzip "$1.json.gz" && cp "$1".{folded,json} "$OUT"
+}
+
 # A watcher that is suspended or killed leaves the guest running, and makes way for the next.
 unruly_watchers() {
   local profile
