@@ -22,6 +22,8 @@ pub enum Notice {
     PredictorFlushes,
     /// The counters were a real part of a vCPU's work. It comes as the last vCPU's are dropped.
     CounterTraffic(Traffic),
+    /// The guest has turned PEBS on for a counter that KVM's own PMU can leave stuck.
+    KvmLosesPreciseSamples,
 }
 
 /// What a [`Notice`] means for the guest's counts.
@@ -59,6 +61,12 @@ impl fmt::Display for Notice {
                 "a counter of KVM's own PMU stands still while the guest runs, so the guest's \
                  counts are too low. The host has probably taken its hardware counter: stop the \
                  host's profiler or NMI watchdog, or leave it room with vpmc.numGenCtrs",
+            ),
+            Self::KvmLosesPreciseSamples => f.write_str(
+                "the guest takes precise samples on counter 0, which KVM on Sapphire Rapids can \
+                 stop for good, so a recording may lack most of its samples or all. Leave out :p, \
+                 or give counter 0 to the same event without it, as in \
+                 -e '{cpu/r83d0,period=1000000000/,r83d0:pp}'",
             ),
             Self::PredictorFlushes => write!(
                 f,

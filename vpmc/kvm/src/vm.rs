@@ -65,7 +65,7 @@ impl VmCounters {
             None => disable_kvm_pmu(vm)?,
             Some(counters) if counters.backend == BackendKind::Kvm => {
                 tap = Onlooker::new(plan)
-                    .map(|it| Tap::new(vm, &it))
+                    .map(|it| Tap::new(vm, plan, &it))
                     .transpose()?;
             }
             Some(counters) => {

@@ -1,6 +1,7 @@
 //! One vCPU's counters, when the plan leaves them to KVM's own PMU.
 
 mod overflows;
+mod precise;
 mod registers;
 mod stalls;
 mod tap;
@@ -34,8 +35,6 @@ pub struct KvmPmu {
     shared: Arc<Shared>,
     onlooker: Onlooker,
     registers: Registers,
-    /// All that the tap can pass to us.
-    followed: Vec<u32>,
     stalls: StallWatch,
 }
 
@@ -63,14 +62,13 @@ impl KvmPmu {
             id,
             shared,
             registers: Registers::of(&onlooker, of_records),
-            followed: onlooker.followed_msrs(true),
             onlooker,
             stalls: StallWatch::new(vendor)?,
         })
     }
 
     pub fn follows(&self, msr: u32) -> bool {
-        self.shared.tap.as_ref().is_some_and(Tap::has_been_used) && self.followed.contains(&msr)
+        self.shared.tap.as_ref().is_some_and(|it| it.passes_on(msr))
     }
 
     /// Completes a write that the tap has passed to us.
@@ -81,6 +79,9 @@ impl KvmPmu {
         let pass_on = |value| vcpu.set_msrs(&one_msr(msr, value)) == Ok(1);
         let is_accepted = self.onlooker.write(msr, value, read, pass_on);
         answer_msr_exit(vcpu, is_accepted.then_some(value));
+        if is_accepted && msr == intel::PEBS_ENABLE {
+            self.note_pebs(value);
+        }
         self.pass_incidents_on();
     }
 
@@ -128,7 +129,18 @@ impl KvmPmu {
     fn start_afresh(&mut self, vcpu: &VcpuFd) {
         self.stalls.forget();
         self.onlooker.start_afresh(|msr| read(vcpu, msr));
+        if let Some(msr) = precise::followed_msr(&self.shared.plan) {
+            self.note_pebs(read(vcpu, msr));
+        }
         self.pass_incidents_on();
+    }
+
+    fn note_pebs(&self, enabled: u64) {
+        if precise::loses_samples(enabled) {
+            self.shared
+                .notifier
+                .tell_once(Notice::KvmLosesPreciseSamples);
+        }
     }
 
     fn pass_incidents_on(&mut self) {

@@ -1,7 +1,7 @@
 //! Sets KVM's event filter, and has KVM pass us the writes that the [`Onlooker`] must see.
 //!
-//! Each costs a return to user space. So there are none unless `vpmc.events` is a list, or somebody
-//! watches the counters.
+//! Each costs a return to user space. So there are none unless `vpmc.events` is a list, somebody
+//! watches the counters, or the guest uses PEBS where KVM [loses samples](precise).
 
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
@@ -11,8 +11,9 @@ use kvm_bindings::{KVM_PMU_EVENT_ALLOW, KVMIO, kvm_pmu_event_filter};
 use kvm_ioctls::{MsrFilterRangeFlags, VmFd};
 use nix::errno::Errno;
 use nix::request_code_write;
-use vpmc::{EventFilter, Onlooker};
+use vpmc::{EventFilter, Onlooker, Plan};
 
+use super::precise;
 use crate::error::{Context, Result};
 use crate::{lock, msr_filter};
 
@@ -26,22 +27,29 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub fn new(vm: &VmFd, onlooker: &Onlooker) -> Result<Self> {
+    pub fn new(vm: &VmFd, plan: &Plan, onlooker: &Onlooker) -> Result<Self> {
         let tap = Self {
-            msrs: [false, true].map(|for_totals| onlooker.followed_msrs(for_totals)),
+            msrs: [false, true].map(|for_totals| {
+                let mut msrs = onlooker.followed_msrs(for_totals);
+                msrs.extend(precise::followed_msr(plan));
+                msrs
+            }),
             watchers: AtomicUsize::new(0),
             changing: Mutex::new(()),
             has_been_used: AtomicBool::new(false),
         };
         if let Some(filter) = onlooker.filter() {
             allow_only(vm, filter)?;
+        }
+        if !tap.msrs[0].is_empty() {
             tap.install(vm, 0)?;
         }
         Ok(tap)
     }
 
-    pub fn has_been_used(&self) -> bool {
-        self.has_been_used.load(SeqCst)
+    /// A write can still arrive after its watcher has gone.
+    pub fn passes_on(&self, msr: u32) -> bool {
+        self.has_been_used.load(SeqCst) && self.msrs[1].contains(&msr)
     }
 
     pub fn is_watched(&self) -> bool {
