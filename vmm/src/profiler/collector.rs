@@ -98,6 +98,7 @@ impl<'a> Collector<'a> {
             }
             stack.extend(in_program.drain(..).rev().map(Place::User));
         }
+        let in_kernel = kernel.map_or(in_kernel, |it| it.without_false_caller(in_kernel));
         stack.extend(in_kernel.iter().rev().map(|&address| match kernel {
             Some(kernel) if address >= IMAGE_AREA.end => {
                 (self.trace).module_function(kernel.name_at(address).unwrap_or(UNKNOWN.into()))

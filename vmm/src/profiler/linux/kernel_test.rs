@@ -27,6 +27,20 @@ fn the_symbol_table_of_each_release_is_found() {
 }
 
 #[test]
+fn a_pointer_to_data_is_no_caller() {
+    let kernel = Kernel::find(&guest(Release::V6_12), None).unwrap();
+    let (function, bpf) = (TEXT + 0x310, MODULE + 0x10_0000);
+    assert_eq!(
+        kernel.without_false_caller(&[function, DATA + 8]),
+        [function]
+    );
+    // Where the vCPU is needs no guessing, and code outside the image may lack a name.
+    for stack in [&[][..], &[DATA], &[bpf, function], &[function, bpf]] {
+        assert_eq!(kernel.without_false_caller(stack), stack);
+    }
+}
+
+#[test]
 fn a_table_that_straddles_two_blocks_is_found() {
     // With the second, only the addresses reach into the next block.
     for before_the_end in [4000, 9000] {

@@ -186,6 +186,18 @@ impl Kernel {
         }
     }
 
+    /// `stack` is innermost first. Where ORC is wrong, as while a task switch fills the return stack
+    /// buffer, a pointer to data can pass for a caller. No table leads on from there.
+    pub fn without_false_caller<'a>(&self, stack: &'a [u64]) -> &'a [u64] {
+        let symbols = self.replaced.as_ref().unwrap_or(&self.symbols);
+        match stack {
+            [_, .., last] if IMAGE_AREA.contains(last) && symbols.is_data(*last) => {
+                &stack[..stack.len() - 1]
+            }
+            _ => stack,
+        }
+    }
+
     /// The function at `address`, in text that is safe for any output.
     pub fn name_at(&self, address: u64) -> Option<String> {
         let mut modules = self.modules.iter();

@@ -88,12 +88,20 @@ impl Symbols {
 
     /// The function at `address`, as [`plain`] text.
     pub fn name_at(&self, address: u64) -> Option<String> {
-        let before = |limit| self.symbols.partition_point(|each| each.address < limit);
-        let start = self.symbols[..before(address.checked_add(1)?)]
-            .last()?
-            .address;
-        let symbol = &self.symbols[before(start)];
-        (symbol.is_code && address - start < LARGEST_FUNCTION).then(|| plain(self.name(symbol)))
+        let symbol = self.holding(address)?;
+        (symbol.is_code && address - symbol.address < LARGEST_FUNCTION)
+            .then(|| plain(self.name(symbol)))
+    }
+
+    pub fn is_data(&self, address: u64) -> bool {
+        self.holding(address).is_some_and(|it| !it.is_code)
+    }
+
+    /// The first of those that start last at or before `address`.
+    fn holding(&self, address: u64) -> Option<&Symbol> {
+        let earlier = &self.symbols[..self.symbols.partition_point(|it| it.address <= address)];
+        let start = earlier.last()?.address;
+        Some(&earlier[earlier.partition_point(|it| it.address < start)])
     }
 
     fn name(&self, symbol: &Symbol) -> &[u8] {
