@@ -35,13 +35,20 @@ APART void third(void) { churn(scale * 2); }
 APART void second(void) { volatile char untouched[scale > 0 ? 20000 : 1]; untouched[0] = 0; churn(scale * 3 + untouched[0]); third(); }
 APART void first(void) { churn(scale * 4); second(); fourth(); sink++; }
 
+/* In the lab, samples can keep step with a loop whose rounds are all alike. */
+__attribute__((always_inline)) static inline void dawdle(void)
+{
+    static unsigned noise;
+
+    noise = noise * 1664525 + 1013904223;
+    churn(noise >> 28);
+}
+
 APART void run_cpuid(void)
 {
-    for (unsigned round = 0, noise = 1, a, b, c, d; round < scale / 200; round++) {
+    for (unsigned round = 0, a, b, c, d; round < scale / 50; round++) {
         __cpuid(0, a, b, c, d);
-        /* In the lab, samples can keep step with a loop whose rounds are all alike. */
-        noise = noise * 1664525 + 1013904223;
-        churn(noise >> 28);
+        dawdle();
         sink += a + b + c + d;
     }
 }
@@ -51,8 +58,10 @@ APART void read_file(void)
     char bytes[512];
     int file = open("/proc/self/exe", O_RDONLY);
 
-    for (long round = 0; round < scale / 200; round++)
+    for (long round = 0; round < scale / 200; round++) {
         sink += pread(file, bytes, sizeof bytes, 0);
+        dawdle();
+    }
 }
 
 APART void read_clock(void)

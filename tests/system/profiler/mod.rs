@@ -105,7 +105,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         ),
         (
             "places",
-            "pmcvm profile busy -t 0.3 --no-exit-reasons --symbols \"$IN\"/symbols -o p.folded -o p.svg -o p.json.gz && cp p.* \"$OUT\"",
+            "pmcvm profile busy -t 1 --no-exit-reasons --symbols \"$IN\"/symbols -o p.folded -o p.svg -o p.json.gz && cp p.* \"$OUT\"",
         ),
         ("capped", "pmcvm profile busy --max-size 1K --json"),
         ("no-event", "pmcvm profile busy -e bogus"),
@@ -159,7 +159,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "modules",
             &on_files(
                 "6.1-cloud",
-                "profile -F 4000 -o /run/modules.folded -- sh -c 'for n in 1 2 3; do cat /srv/everywhere; done >/dev/null; exit 3'; status=$?; cp /run/modules.folded \"$OUT\"; (exit $status)",
+                "profile -F 10000 -o /run/modules.folded -- sh -c 'for n in 1 2 3; do cat /srv/everywhere; done >/dev/null; exit 3'; status=$?; cp /run/modules.folded \"$OUT\"; (exit $status)",
             ),
         ),
     ] {
@@ -191,6 +191,23 @@ fn weight(folded: &str, is_wanted: impl Fn(&str) -> bool) -> u64 {
 
 fn share(folded: &str, is_wanted: impl Fn(&str) -> bool) -> f64 {
     weight(folded, is_wanted) as f64 / weight(folded, |_| true) as f64
+}
+
+/// The part of a stack that is the guest's.
+fn in_guest(stack: &str) -> &str {
+    stack.split(";[hypervisor]").next().unwrap()
+}
+
+/// In a retpoline or a task switch the ORC tables are wrong, and the kernel cannot unwind there either.
+fn can_be_unwound(stack: &str) -> bool {
+    let thunks = ["srso_", "__x86_indirect_thunk", "__switch_to_asm"];
+    !thunks.iter().any(|it| in_guest(stack).contains(it))
+}
+
+/// Whether a stack has one of the ways into the guest's kernel.
+fn has_entry(stack: &str) -> bool {
+    let entries = [";entry_SYSCALL_64", ";asm_", ";ret_from_fork"];
+    entries.iter().any(|it| in_guest(stack).contains(it))
 }
 
 /// For a guest that reads `/dev/urandom`.

@@ -4,8 +4,8 @@ use serde_json::Value;
 use system_tests::{LAB_CPU, assert_near};
 
 use super::{
-    RESULTS, ROUNDS_BY_EVENT, WEIGHING_HERTZ, assert_chacha_under_vfs_read, lines_of_json, number,
-    share, weight,
+    RESULTS, ROUNDS_BY_EVENT, WEIGHING_HERTZ, assert_chacha_under_vfs_read, can_be_unwound,
+    has_entry, in_guest, lines_of_json, number, share, weight,
 };
 
 const TAMED: &str = "<b>all:of?(1mit";
@@ -54,21 +54,14 @@ fn a_command_is_profiled_through_modules_although_it_fails() {
     (RESULTS.step("modules").exits(2).prints(&["samples in"]))
         .says(&["the command ended with status 3"]);
     let folded = RESULTS.file("modules.folded");
-    // Within a retpoline the stack holds no caller, and the kernel cannot unwind it either.
-    let stacks = folded
-        .lines()
-        .filter(|it| it.contains(" [fuse]") && !it.contains("srso_"));
-    let callers = Vec::from_iter(stacks.filter_map(|it| it.split(" [fuse]").next()));
-    let has_entry = |callers: &&str| {
-        [";entry_SYSCALL_64", ";asm_", ";ret_from_fork"]
-            .iter()
-            .any(|it| callers.contains(it))
-    };
+    let stacks = || folded.lines().map(in_guest).filter(|it| can_be_unwound(it));
+    let callers = Vec::from_iter(stacks().filter_map(|it| Some(it.split_once(" [fuse]")?.0)));
     assert!(
-        callers.len() > 2 && callers.iter().all(has_entry),
+        callers.len() > 2 && callers.into_iter().all(has_entry),
         "{folded}"
     );
-    assert!(!folded.contains("[unknown]"), "{folded}");
+    // The host has code without names: the seccomp filter.
+    assert!(!stacks().any(|it| it.contains("[unknown]")), "{folded}");
 }
 
 #[test]

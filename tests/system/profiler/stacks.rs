@@ -8,7 +8,7 @@ use serde_json::Value;
 use system_tests::{Results, Session, assert_near, debian_kernel, install_packages, root, run};
 
 use super::tax::{PLACES, assert_agrees, metered};
-use super::{lines_of_json, number, session, share};
+use super::{can_be_unwound, has_entry, lines_of_json, number, session, share};
 use crate::common::assert_known_loop;
 
 const FIVE: [&str; 5] = ["first", "second", "third", "fourth", "fifth"];
@@ -159,14 +159,10 @@ pub fn assert_whole_stacks(results: &Results, version: &str) {
             "{version}: {frames:?} in\n{lines}"
         );
     }
-    // A module's own table leads out of it. Only a retpoline has no caller on the stack.
-    let in_module = |it: &str| it.contains(" [virtio_") || it.contains(" [fuse]");
-    let is_rooted = |it: &str| {
-        [";entry_SYSCALL_64", ";asm_", ";ret_from_fork"]
-            .iter()
-            .any(|entry| it.contains(entry))
-    };
-    let rooted = share(&folded, |it| in_module(it) && is_rooted(it)) / share(&folded, in_module);
+    // A module's own table leads out of it.
+    let in_module =
+        |it: &str| (it.contains(" [virtio_") || it.contains(" [fuse]")) && can_be_unwound(it);
+    let rooted = share(&folded, |it| in_module(it) && has_entry(it)) / share(&folded, in_module);
     println!("{version}: {:.2}% of stacks leave a module", 100.0 * rooted);
     assert!(rooted > 0.98, "{version}: {rooted} in\n{folded}");
 
