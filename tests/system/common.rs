@@ -21,12 +21,30 @@ pub fn assert_known_loop(stat: &Output) {
 }
 
 /// Five events, so that they fit the smallest plan without multiplexing.
-pub const MODES: &str =
-    "probe count mixed 10000 instructions:a branches:a cycles:a instructions:ua cycles:ua";
+pub const MODES: &str = "(for _ in 1 2 3; do
+probe count mixed 10000 instructions:a branches:a cycles:a instructions:ua cycles:ua && echo -- || exit
+done)";
+
+/// The meter also takes in the host's other threads, which no mode counts. So this is the round of
+/// [`MODES`] in which it saw the least of the host, whatever the guest counted.
+#[track_caller]
+fn quietest_round(counts: &Output) -> Output {
+    let rounds = counts.stdout.split_terminator("--\n").map(|round| Output {
+        name: counts.name.clone(),
+        status: counts.status,
+        stdout: round.into(),
+        stderr: counts.stderr.clone(),
+    });
+    let on_host = |round: &Output| {
+        round.value("host_kernel.instructions") + round.value("host_user.instructions")
+    };
+    (rounds.min_by_key(|round| IN_LAB.then(|| on_host(round)))).unwrap()
+}
 
 /// For [`MODES`].
 #[track_caller]
 pub fn assert_row_of_the_table(counts: &Output, mode: &str) {
+    let counts = &quietest_round(counts);
     for event in ["instructions", "branches", "cycles"] {
         let with_hypervisor = mode == "vcpu" || (mode == "hybrid" && event == "cycles");
         let counted = counts.value(&format!("{event}:a"));
