@@ -10,8 +10,11 @@ use crate::migration;
 const RECORD: &str = "perf record -q -N --no-bpf-event -o data";
 /// The guest is moved while this samples.
 const MOVED: &str = "sh -c 'echo ready >/dev/console; read -r _ </dev/console; exec records'";
-/// KVM can reset the LBR when a vCPU is preempted. Tasks of one real-time priority do not preempt each other.
-const UNDISTURBED: &str = "chrt --fifo --pid 1 $$";
+/// KVM can reset the LBR when a vCPU is preempted. Tasks of one real-time priority do not preempt each other,
+/// and without the fair server the kernel's own threads wait for them.
+const UNDISTURBED: &str = "\
+mountpoint -q /sys/kernel/debug || mount -t debugfs debug /sys/kernel/debug
+echo 0 >/sys/kernel/debug/sched/fair_server/cpu0/runtime && chrt --fifo --pid 1 $$";
 /// KVM can stop a precise event on counter 0 for good, so an event that never overflows takes that counter.
 const PRECISE_LOADS: &str = "-e '{cpu/r83d0,period=1000000000/u,r83d0:upp}'";
 const KVM: &str = "--set vpmc.backend=kvm --freeze-mode guest";
