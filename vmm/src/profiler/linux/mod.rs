@@ -135,9 +135,13 @@ impl Kernel {
         (self.replaced.iter().chain([&self.symbols])).find_map(|all| all.address_of(name))
     }
 
+    /// Those from its memory, even where a file gives the names.
+    fn own_symbols(&self) -> &Symbols {
+        self.replaced.as_ref().unwrap_or(&self.symbols)
+    }
+
     fn symbol_after(&self, address: u64) -> u64 {
-        let symbols = self.replaced.as_ref().unwrap_or(&self.symbols);
-        symbols.next_after(address).unwrap_or(address)
+        self.own_symbols().next_after(address).unwrap_or(address)
     }
 
     /// The physical address of the page table that maps all of the kernel, and no process.
@@ -189,9 +193,8 @@ impl Kernel {
     /// `stack` is innermost first. Where ORC is wrong, as while a task switch fills the return stack
     /// buffer, a pointer to data can pass for a caller. No table leads on from there.
     pub fn without_false_caller<'a>(&self, stack: &'a [u64]) -> &'a [u64] {
-        let symbols = self.replaced.as_ref().unwrap_or(&self.symbols);
         match stack {
-            [_, .., last] if IMAGE_AREA.contains(last) && symbols.is_data(*last) => {
+            [_, .., last] if IMAGE_AREA.contains(last) && self.own_symbols().is_data(*last) => {
                 &stack[..stack.len() - 1]
             }
             _ => stack,
