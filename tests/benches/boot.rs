@@ -9,7 +9,7 @@ use system_tests::{Output, Session, debian_kernel, install_packages, root, run};
 const KERNELS: [&str; 4] = ["6.1-cloud", "6.12-cloud", "6.12", "6.1"];
 const LARGEST_SHARE_OF_QEMU: f64 = 0.5;
 const MOST_OWN_KIB: u64 = 10 * 1024;
-/// The lab's clock can only leap forwards, so the fastest of these runs is the truest.
+/// The host's background work can only add to a run, so the fastest of these is the truest.
 const ROUNDS: u32 = 5;
 /// Names another build of pmcvm, which takes turns with this one and must not be faster.
 const EARLIER_BUILD: &str = "PMCVM_BENCH_BEFORE";
@@ -19,14 +19,13 @@ const TRIVIAL_INIT: &str = "
 _start: mov $169, %eax; mov $0xfee1dead, %edi; mov $0x28121969, %esi; mov $0x01234567, %edx; syscall
 ";
 
-/// The lab skips time while it waits for one of this machine's files, even to open it. So what is timed
+/// The lab's host works harder for one of this machine's files than for one in memory. So what is timed
 /// writes to memory, and its files are first copied there, which `touch` does in the lab's overlay.
 const FUNCTIONS: &str = r#"
 cd /srv; export XDG_CACHE_HOME=/run/cache
-idle_ms() { local idle; read -r _ idle </proc/uptime; echo $(( 10#${idle/./} * 10 )); }
-elapsed() { echo "$1=$(( (${EPOCHREALTIME/./} - start) / 1000 )) $1-idle=$(( $(idle_ms) - idle ))"; }
+elapsed() { echo "$1=$(( (${EPOCHREALTIME/./} - start) / 1000 ))"; }
 timed() {
-    local idle=$(idle_ms) start=${EPOCHREALTIME/./}
+    local start=${EPOCHREALTIME/./}
     "${@:2}" >/dev/null && elapsed "$1"
 }
 qemu() {
@@ -37,7 +36,7 @@ qemu() {
 # The first run unpacks the kernel. Its time is until the command speaks, and its memory is all that is
 # then resident but the guest's 512 MiB.
 first_run() {
-    local idle=$(idle_ms) start=${EPOCHREALTIME/./}
+    local start=${EPOCHREALTIME/./}
     coproc VM { exec pmcvm run --kernel "$1" -- sh -c 'echo; read -r _'; }
     local id=$VM_PID
     read -r _ <&"${VM[0]}"
@@ -106,9 +105,7 @@ fn a_trivial_command() {
     let met = KERNELS.map(|version| {
         let output = results.step(version).exits(0);
         let (ours, own) = (fastest(&output, "ours"), output.value("own"));
-        // These run only once, so the clock's leaps are taken out.
-        let [first, stock] =
-            ["first", "stock"].map(|it| output.value(it) - output.value(&format!("{it}-idle")));
+        let [first, stock] = ["first", "stock"].map(|it| output.value(it));
         let share = ours as f64 / stock as f64;
         let before = earlier_build.is_some().then(|| fastest(&output, "before"));
         let shown = before.map_or("-".into(), |time| time.to_string());

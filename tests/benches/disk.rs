@@ -53,8 +53,8 @@ const QUIETEN: &str = "\
 udevadm control --stop-exec-queue; touch /.out /run/out; mount --bind /run/out /.out
 dd if=/dev/vdc of=/dev/null count=1 status=none; probe shell true >/dev/null; sync";
 
-/// The lab skips time while it waits for one of this machine's files, so all are first copied to
-/// memory, which `touch` does in the lab's overlay.
+/// The lab's host works harder for one of this machine's files than for one in memory. So all are
+/// first copied there, which `touch` does in the lab's overlay.
 const FUNCTIONS: &str = r#"
 BIOS=/usr/share/seabios/bios-256k.bin CODE=/usr/share/OVMF/OVMF_CODE_4M.fd
 warm_up() {

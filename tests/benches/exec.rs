@@ -6,8 +6,8 @@ use system_tests::{Session, debian_kernel};
 const LARGEST_SHARE_OF_RUN: f64 = 0.05;
 const KERNELS: [&str; 2] = ["6.1-cloud", "6.12"];
 
-/// The lab skips time while it waits for one of this machine's files, so they are first copied to
-/// memory, which `touch` does in the lab's overlay. A guest that has used many files has more to check.
+/// The lab's host works harder for one of this machine's files than for one in memory. So they are first
+/// copied there, which `touch` does in the lab's overlay. A guest that has used many files has more to check.
 const FUNCTIONS: &str = r#"
 cd /srv; export XDG_CACHE_HOME=/run/cache
 mkdir many; (cd many; seq 2000 | xargs touch)

@@ -25,17 +25,6 @@ const LOWEST_PRIORITY: i32 = 1;
 pub fn prepare() {
     // Anywhere but in the lab this faults, before any of the machine's settings is changed.
     crate::meter::host_cycles();
-    // The lab's clock leaps whenever one of this machine's files is opened, or one of its links is
-    // followed. These become copies.
-    let copy = "files=$(ldd $(command -v pmcvm) | grep -o '/[^ ]*')
-        touch -c /etc/ld.so.cache $files && touch -ch /lib /lib64 $files";
-    assert!(
-        Command::new("sh")
-            .args(["-c", copy])
-            .status()
-            .unwrap()
-            .success()
-    );
     // The simulated processor can then keep its translations from one VM to the next.
     fs::write("/proc/sys/kernel/randomize_va_space", "0").unwrap();
     let _ = fs::remove_file(super::vm::GUEST);

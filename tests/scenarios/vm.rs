@@ -263,8 +263,6 @@ fn is_listening() -> bool {
 fn pmcvm(arguments: &str) -> Command {
     let mut command = Command::new("pmcvm");
     command.args(arguments.split(' '));
-    // The default is on this machine's files, and the lab's clock leaps while it waits for those.
-    command.env("XDG_RUNTIME_DIR", std::env::current_dir().unwrap());
     command
 }
 

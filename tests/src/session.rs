@@ -83,7 +83,7 @@ impl Session {
     /// All steps share one shell and one scratch folder, which is the working directory. `pmcvm` is
     /// on the path. Files that are left in `$OUT` can be read from the [`Results`].
     pub fn step(&mut self, name: &str, commands: &str) -> &mut Self {
-        // The lab's clock leaps while it waits for `$OUT`, so output goes there only afterwards.
+        // A write to `$OUT` is much work for the lab's host, which the meter would take in.
         writeln!(
             self.script,
             "{{\n{commands}\n}} >\"$scratch\"/.out 2>\"$scratch\"/.err </dev/null; echo $? >\"$OUT\"/{name}.status\n\
@@ -115,13 +115,13 @@ impl Session {
     }
 
     /// Packs `guest`, and returns a command that boots it. Further flags may be added.
-    pub fn boot_command(&mut self, name: &str, guest: &Guest) -> String {
+    pub fn boot_command(&self, name: &str, guest: &Guest) -> String {
         let files = self.pack(name, guest);
         format!("pmcvm run {files} --append '{KERNEL_ARGS}' --timeout 300")
     }
 
     /// Packs `guest`, and returns a command that boots it under `qemu`, with KVM's own PMU.
-    pub fn qemu_command(&mut self, name: &str, guest: &Guest, qemu: &str) -> String {
+    pub fn qemu_command(&self, name: &str, guest: &Guest, qemu: &str) -> String {
         let files = self.pack(name, guest);
         format!(
             "{qemu} -accel kvm -cpu host -m 512 -nodefaults -display none -no-reboot -serial stdio \
@@ -129,10 +129,8 @@ impl Session {
         )
     }
 
-    fn pack(&mut self, name: &str, guest: &Guest) -> String {
+    fn pack(&self, name: &str, guest: &Guest) -> String {
         let [kernel, initrd] = self.kernel_and_initrd(name, guest);
-        // Or else the lab's clock would leap while it is read, and use up the guest's `--timeout`.
-        writeln!(self.script, "cat {kernel:?} >/dev/null").unwrap();
         format!("--kernel {kernel:?} --initrd {initrd:?}")
     }
 
@@ -181,14 +179,10 @@ impl Session {
         // Sessions on a real host would compete for its counters and disturb each other's counts.
         static REAL_HOST: Mutex<()> = Mutex::new(());
         let (out, job) = (self.folder.join("out"), self.input("job.sh"));
-        // Files are read beforehand too, or the same leap would look like a hang to a guest.
-        // `touch` copies a file into the lab's memory.
         let prologue = format!(
             "OUT=$1 IN={:?}\nscratch=$(mktemp -d)\ntrap 'rm -rf \"$scratch\"' EXIT\ncd \"$scratch\"\n\
              mkdir bin; cp {:?} bin/pmcvm; chmod 755 . bin; PATH=$scratch/bin:$PATH\n\
-             bare=$scratch/bare-metal; pmcvm selftest --save-guest \"$bare\"\n\
-             touch -c \"$IN\"/*.script\n\
-             cat $(ldd bin/pmcvm | grep -o '/[^ ]*') \"$IN\"/*.img >/dev/null 2>&1\n",
+             bare=$scratch/bare-metal; pmcvm selftest --save-guest \"$bare\"\n",
             self.folder.join("in"),
             *PMCVM,
         );
