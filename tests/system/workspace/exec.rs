@@ -40,7 +40,7 @@ fn counts_are_exact() {
 fn an_idle_vm_never_returns_to_user_space() {
     let meter = RESULTS.step("idle").exits(0);
     assert!(meter.value("exits") > 60, "{meter}");
-    // That one is to the `sleep` on the host.
+    // That one is to the probe on the host.
     assert_eq!(meter.value("returns"), 1, "{meter}");
 }
 

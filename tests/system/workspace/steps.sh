@@ -7,8 +7,6 @@ fast=(--kernel /opt/6.1-cloud/vmlinuz)
 furnish() {
   install -d -o nobody /srv/bin /srv/outside /srv/sockets
   cp "$IN"/{peer,known-loop,probe} /srv/bin
-  # The lab's clock leaps while it waits for a file, which would look like a passt that hangs.
-  ldd /usr/bin/passt | grep -o '/[^ ]*' | xargs touch -c /usr/bin/passt* /etc/{passwd,group,nsswitch.conf,ld.so.cache}
   export PATH=/srv/bin:$PATH:/usr/sbin XDG_RUNTIME_DIR=/run
 }
 
@@ -42,8 +40,9 @@ against_the_meter() { METER=1 dev probe count mixed 10000 instructions:a branche
 idle() {
   # The last step's counters go back to the host only after half a second of the vCPU's running time.
   dev probe count spin 300000000 >/dev/null
-  # passt wakes once a second, which the meter cannot tell from a return to pmcvm.
-  kill -STOP "$(passts)"; sleep 5; METER=1 probe shell 'sleep 60'; kill -CONT "$(passts)"
+  # The meter cannot tell another program from pmcvm. So passt, which wakes once a second, is
+  # stopped, and the probe sleeps by itself: the vCPU could wake while a `sleep` was starting.
+  kill -STOP "$(passts)"; sleep 5; METER=1 probe count sleep 60000; kill -CONT "$(passts)"
 }
 
 # No command ends until all have begun.
