@@ -130,7 +130,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
             "linux",
             &format!("start {linux} --name linux --append pti=on --memory 3584; linux=$!"),
         ),
-        ("touch", "phase touch stat linux -I 50 --json"),
+        ("touch", "phase touch stat linux -I 50"),
         ("own", "phase own profile linux --comm layers --json"),
         (
             "stripped",
@@ -142,7 +142,7 @@ static RESULTS: LazyLock<Results> = LazyLock::new(|| {
         ),
         (
             "count",
-            "pmcvm stat linux -I 20 --json >count.json & stat=$!; phase count profile linux && kill $stat && wait $stat && cp count.json \"$OUT\"",
+            "stat_in_background count.json linux -I 20; stat=$!; phase count profile linux && kill $stat && wait $stat && cp count.json \"$OUT\"",
         ),
         ("console", "finish"),
         (

@@ -64,9 +64,8 @@ paging() {
   guest=$!
   eventually shows ready
   sleep 3
-  pmcvm stat dev -I 500 --json >paging.json &
+  stat_in_background paging.json dev -I 500
   stat=$!
-  eventually test -s paging.json
   printf x >&7
   eventually shows paged
   kill "$stat"

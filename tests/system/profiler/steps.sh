@@ -1,9 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # the steps set the variables
 # The steps of the tests that watch guests. They build on migration/helpers.sh.
 
-# The lab's clock leaps while it waits for one of this machine's files, so these are read first.
 cp "$IN/everywhere" /srv/
-cat /bin/{sh,grep,sleep,setpriv,script} >/dev/null
 export XDG_CACHE_HOME=$PWD/cache
 # The host's kernel takes the lab a quarter of a minute to list its symbols, and each profile asks.
 cp /proc/kallsyms . && mount --bind kallsyms /proc/kallsyms
@@ -22,31 +20,36 @@ in_background() {
   eventually has_events "$1" $((before + 1))
 }
 
-# watched_spin EVENT VM...: a guest that counts a loop, under stat and a profile.
-watched_spin() {
-  local vm stat profile
-  start "${@:2}" --name spin
-  vm=$!
-  pmcvm stat spin -I 20 --json >"$1.stat" &
-  stat=$!
-  in_background "$vm" pmcvm profile spin -e "$1" -o "$1.folded" >/dev/null
-  profile=$!
+# stat_in_background FILE ARGUMENTS...: starts a stat as a job, and waits until it has reported.
+stat_in_background() {
+  pmcvm stat "${@:2}" --json >"$1" &
+  eventually test -s "$1"
+}
+
+# profile_spin PID FLAGS...: profiles the VM `spin` while its guest counts a loop.
+profile_spin() {
+  in_background "$1" pmcvm profile spin "${@:2}" >/dev/null
   go_on
   eventually shows instructions=
-  kill "$stat" "$profile"
-  wait "$stat" && wait "$profile" && cp "$1".{stat,folded} "$OUT" && finish
+  kill $!
+  wait $!
+}
+
+# watched_spin EVENT VM...: that guest under stat and a profile.
+watched_spin() {
+  local vm stat
+  start "${@:2}" --name spin
+  vm=$!
+  stat_in_background "$1.stat" spin -I 20
+  stat=$!
+  profile_spin "$vm" -e "$1" -o "$1.folded" && kill "$stat" && wait "$stat" && cp "$1".{stat,folded} "$OUT" && finish
 }
 
 # weighed_spin NAME HERTZ VM...: the same guest under a profile alone, which is kept as stacks and as single samples.
 weighed_spin() {
-  local profile
   start "${@:3}" --name spin
-  in_background $! pmcvm profile spin -e instructions -F "$2" -o "$1.folded" -o "$1.json.gz"
-  profile=$!
-  go_on
-  eventually shows instructions=
-  kill "$profile"
-  wait "$profile" && finish && gunzip "$1.json.gz" && cp "$1".{folded,json} "$OUT"
+  profile_spin $! -e instructions -F "$2" -o "$1.folded" -o "$1.json.gz" &&
+    finish && gunzip "$1.json.gz" && cp "$1".{folded,json} "$OUT"
 }
 
 # A watcher that is suspended or killed leaves the guest running, and makes way for the next.
@@ -71,7 +74,7 @@ while_paused() {
 # The watchers end when the VM moves away, and new ones can watch it where it has arrived.
 while_moving() {
   local stat profile
-  pmcvm stat busy -I 10 --json >moving.json &
+  stat_in_background moving.json busy -I 10
   stat=$!
   in_background "$busy" pmcvm profile busy
   profile=$!
@@ -97,8 +100,7 @@ phase() {
   if [ "$2" = profile ]; then
     in_background "$linux" pmcvm "${@:2}"
   else
-    pmcvm "${@:2}" >"$1.lines" &
-    eventually test -s "$1.lines"
+    stat_in_background "$1.lines" "${@:3}"
   fi
   watcher=$!
   go_on
