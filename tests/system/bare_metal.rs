@@ -46,11 +46,12 @@ first: interrupts; status: rdmsr 0x38e; entry: rdmsr 0x834; wrmsr 0x390 1
 wrmsr 0x4c1 -500; user-spin 1000; masked: interrupts; wrmsr 0x390 1
 wrmsr 0x834 0x400; wrmsr 0x4c1 -500; user-spin 1000; unmasked: interrupts";
 
+/// The last loop is long beside the host's other threads, whose time is not the vCPU's.
 const EMULATED_CYCLES: &str = "\
 wrmsr 0x38f 0x400000000
 wrmsr 0x38d 0x200; user-spin 1000000; user: rdmsr 0x30b
 wrmsr 0x38d 0x100; spin 1000000; kernel: rdmsr 0x30b
-start: tsc; wrmsr 0x38d 0x300; spin 10000000; both: rdmsr 0x30b; end: tsc";
+start: tsc; wrmsr 0x38d 0x300; spin 100000000; both: rdmsr 0x30b; end: tsc";
 
 const REFUSED: &str =
     "repeat 3 3; wrmsr 0x186 0x4300c4; spin 1000; wrmsr 0x186 0; refused: rdmsr 0xc1";

@@ -73,7 +73,8 @@ static SINGLE: LazyLock<Results> = LazyLock::new(|| {
             "probe count cpuid 10000 instructions:ka instructions:ua instructions:a",
         )
         .then("echo NEIGHBOUR-ON; usleep 10000")
-        .check("busy", "probe count spin 15000000 instructions:a cycles:a")
+        // It is long beside a burst of the host's interrupts, which this mode counts.
+        .check("busy", "probe count spin 60000000 instructions:a cycles:a")
         .check("asleep", "probe count sleep 100 instructions:a cycles:a")
         .then("echo NEIGHBOUR-OFF")
         .check("log", BAD_LOG_LINES)
@@ -183,10 +184,10 @@ fn the_hypervisors_work_counts_as_kernel() {
 fn a_busy_neighbour_adds_nothing() {
     let counts = single().check("busy");
     if !*IN_LAB {
-        return assert_near(counts.value("instructions:a"), 30_000_000, 2.0, &counts);
+        return assert_near(counts.value("instructions:a"), 120_000_000, 2.0, &counts);
     }
     assert!(
-        counts.value("host_user.instructions") > 10_000_000,
+        counts.value("host_user.instructions") > 40_000_000,
         "no neighbour ran: {counts}"
     );
     for event in ["instructions", "cycles"] {
