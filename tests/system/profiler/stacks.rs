@@ -329,20 +329,21 @@ fn host_events_are_counted_for_the_vm_or_marked_as_a_whole_sockets() {
         "all of socket 0",
         "The guest's own paging",
     ]);
-    let interval = &lines_of_json(&RESULTS.file("events.json"))[2];
+    let intervals = lines_of_json(&RESULTS.file("events.json"));
+    let interval = &intervals[2];
     let [tsc, both, in_guest, clock] = &interval["host_events"].as_array().unwrap()[..] else {
         panic!("{interval}");
     };
     assert_eq!((&tsc["socket"], &both["socket"]), (&Value::Null, &0.into()));
-    let seconds = interval["seconds"].as_f64().unwrap();
-    let busy = seconds * interval["vcpus"][0]["busy"].as_f64().unwrap();
-    for (event, expected) in [
-        (tsc, busy),
-        (clock, busy),
-        (in_guest, busy),
-        (both, 2.0 * seconds),
-    ] {
-        let ratio = event["count"].as_f64().unwrap() / expected / 1e9;
+    let rate = |it: &Value| it["count"].as_f64().unwrap() / it["seconds"].as_f64().unwrap();
+    // The first interval too, in which the watcher has the most to do.
+    for interval in &intervals {
+        let both = rate(&interval["host_events"][1]);
+        assert!((both / 2e9 - 1.0).abs() < 0.01, "{interval}");
+    }
+    let busy = interval["vcpus"][0]["busy"].as_f64().unwrap();
+    for (event, expected) in [(tsc, busy), (clock, busy), (in_guest, busy), (both, 2.0)] {
+        let ratio = rate(event) / expected / 1e9;
         assert!(
             (0.97..1.03).contains(&ratio) && event["counted_share"] == 1.0,
             "{ratio} for {event} in {interval}"

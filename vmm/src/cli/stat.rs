@@ -207,14 +207,11 @@ fn tables(about: &About, activity: &Activity, timeline: &Timeline) -> String {
         None => String::new(),
         Some(backend) => counters(vcpus, backend, &rate) + "\n\n",
     };
-    let (events, inside) = (
-        host_events(&activity.host_events, *seconds),
-        guest_paging(timeline),
-    );
+    let (events, inside) = (host_events(&activity.host_events), guest_paging(timeline));
     format!("{title}\n\n{exits}\n\n{counters}{events}Paging, in each interval:\n{paging}{inside}")
 }
 
-fn host_events(counts: &[HostCount], seconds: f64) -> String {
+fn host_events(counts: &[HostCount]) -> String {
     let rows = counts.iter().map(|it| {
         let unit = it
             .unit
@@ -224,8 +221,9 @@ fn host_events(counts: &[HostCount], seconds: f64) -> String {
             it.event.clone(),
             it.socket
                 .map_or("this VM".into(), |it| format!("all of socket {it}")),
-            it.count
-                .map_or("not counted".into(), |it| short(it / seconds) + &unit),
+            it.count.map_or("not counted".into(), |count| {
+                short(count / it.seconds) + &unit
+            }),
             match it.count.is_some() && it.counted_share < 1.0 {
                 true => format!("estimated from {} of the time", percent(it.counted_share)),
                 false => String::new(),

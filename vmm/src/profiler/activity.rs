@@ -29,8 +29,8 @@ pub fn at_intervals(
     let mut inside = Inside::default();
     inside.paging(vm, totals(vm)?.reboots)?;
     let mut host = HostCounting::start(events, vm.pid)?;
-    let (mut earlier, mut next, mut time) = (Reading::of(vm)?, Instant::now(), 0.0);
     host.take();
+    let (mut earlier, mut next, mut time) = (Reading::of(vm)?, Instant::now(), 0.0);
     vm.begin();
     loop {
         // After a stall there is one long interval, and no burst of short ones.
@@ -39,9 +39,10 @@ pub fn at_intervals(
             next = Instant::now() + interval;
         }
         let goes_on = vm.wait_until(Some(next))?;
-        let now = Reading::of(vm)?;
+        // In this order the two are closest, since a reading ends with milliseconds in `/proc`.
+        let (host_events, now) = (host.take(), Reading::of(vm)?);
         let activity = Activity {
-            host_events: host.take(),
+            host_events,
             guest_paging: inside.paging(vm, now.totals.reboots)?,
             ..now.since(&earlier)
         };

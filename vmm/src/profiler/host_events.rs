@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use serde::Serialize;
@@ -35,6 +36,9 @@ pub struct HostCount {
     pub unit: Option<String>,
     /// The part of the time for which it had one. Below 1, `count` is an estimate.
     pub counted_share: f64,
+    /// The time that `count` covers. The VM reads its own figures a moment later, which a busy host
+    /// can stretch, so a rate needs this and not the VM's interval.
+    pub seconds: f64,
 }
 
 /// The count, the time enabled and the time on a counter.
@@ -46,7 +50,10 @@ struct Row<'a> {
     counters: Vec<(Event, Reading)>,
 }
 
-pub struct HostCounting<'a>(Vec<Row<'a>>);
+pub struct HostCounting<'a> {
+    rows: Vec<Row<'a>>,
+    taken: Instant,
+}
 
 impl<'a> HostCounting<'a> {
     /// None is pinned, so the guest's counters come first.
@@ -60,11 +67,14 @@ impl<'a> HostCounting<'a> {
                 counters: counters.into_iter().map(|it| (it, [0; 3])).collect(),
             }));
         }
-        Ok(Self(rows))
+        let taken = Instant::now();
+        Ok(Self { rows, taken })
     }
 
     /// The counts since the last call.
     pub fn take(&mut self) -> Vec<HostCount> {
+        let before = std::mem::replace(&mut self.taken, Instant::now());
+        let seconds = (self.taken - before).as_secs_f64().max(1e-9);
         let count = |Row {
                          event,
                          socket,
@@ -81,9 +91,10 @@ impl<'a> HostCounting<'a> {
                 count: count.map(|it| it * event.scale),
                 unit: event.unit.clone(),
                 counted_share,
+                seconds,
             }
         };
-        self.0.iter_mut().map(count).collect()
+        self.rows.iter_mut().map(count).collect()
     }
 }
 
